@@ -1,0 +1,1 @@
+"""Blocks and columns, permutations and seeds, the step protocol, errors."""

@@ -1,0 +1,325 @@
+"""Columns: many rows of one field, held so that no Python runs per row.
+
+A column means exactly the list that `rows()` returns. Its class is only a faster way to hold that
+list, so no result may depend on which class a block happens to have, or on which rows share it.
+"""
+
+import itertools
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import DTypeLike
+
+from meshfeed.core.kernels import copy_runs
+from meshfeed.core.memory import allocate
+
+
+class Column(ABC):
+    """An immutable sequence of rows."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> "Column":
+        """The rows at `indices` (int64, in range). Dense data is copied."""
+
+    @abstractmethod
+    def slice(self, start: int, stop: int) -> "Column":
+        """Consecutive rows, with no copy."""
+
+    @abstractmethod
+    def rows(self) -> list[Any]:
+        """The rows as users see them. Changing one in place changes no source and no cached chunk."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory the rows take."""
+
+    @property
+    @abstractmethod
+    def layout(self) -> Hashable:
+        """Columns of one class and layout can be joined without turning into Python objects."""
+
+    @classmethod
+    @abstractmethod
+    def join(cls, parts: Sequence[Self], places: np.ndarray | None) -> "Column":
+        """`concat`, for parts of one layout."""
+
+    def resolve(self) -> "Column":
+        """The column with any deferred work done."""
+        return self
+
+
+def concat(parts: Sequence[Column], places: np.ndarray | None = None) -> Column:
+    """Join columns. With `places`, a permutation, row i of the joined rows moves to `places[i]`."""
+    parts = [part for part in parts if len(part)] or parts[:1]
+    if len(parts) == 1 and places is None:
+        return parts[0]
+    if not _alike(parts):
+        parts = [part.resolve() for part in parts]
+    if not _alike(parts):
+        parts = [Objects(part.rows()) for part in parts]
+    return type(parts[0]).join(parts, places)
+
+
+def _alike(parts: Sequence[Column]) -> bool:
+    return len({(type(part), part.layout) for part in parts}) == 1
+
+
+def inverse(places: np.ndarray) -> np.ndarray:
+    """The permutation that undoes `places`."""
+    order = np.empty(len(places), np.int64)
+    order[places] = np.arange(len(places))
+    return order
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """Zero, then the running total: n + 1 boundaries for n lengths."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranks_within(counts: np.ndarray) -> np.ndarray:
+    """`[0, 1, 0, 1, 2]` for the counts `[2, 3]`."""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+
+
+class Dense(Column):
+    """Rows of one shape along axis 0. With `plain`, scalar rows are Python numbers, not NumPy's."""
+
+    def __init__(self, values: np.ndarray, *, plain: bool = False) -> None:
+        self.values, self.plain = values, plain
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, indices: np.ndarray) -> "Dense":
+        values = self.values
+        if not (values.flags.c_contiguous and values.flags.aligned):  # `np.take` would copy it all first
+            return Dense(np.ascontiguousarray(values[indices]), plain=self.plain)
+        out = allocate((len(indices), *values.shape[1:]), values.dtype)
+        return Dense(values.take(indices, 0, out, "clip"), plain=self.plain)
+
+    def slice(self, start: int, stop: int) -> "Dense":
+        return Dense(self.values[start:stop], plain=self.plain)
+
+    def rows(self) -> list[Any]:
+        return self.values.tolist() if self.plain else list(self.values)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    @property
+    def layout(self) -> Hashable:
+        return self.values.dtype, self.values.shape[1:], self.plain
+
+    @classmethod
+    def join(cls, parts: Sequence["Dense"], places: np.ndarray | None) -> "Dense":
+        first = parts[0]
+        out = allocate((sum(map(len, parts)), *first.values.shape[1:]), first.values.dtype)
+        start = 0
+        for part in parts:
+            stop = start + len(part)
+            out[np.s_[start:stop] if places is None else places[start:stop]] = part.values
+            start = stop
+        return Dense(out, plain=first.plain)
+
+
+class Ragged(Column):
+    """Row i is `values[starts[i] : starts[i] + lengths[i]]`, as `dtype`.
+
+    `values` is contiguous and may be a whole mapped file: taking rows moves only `starts` and `lengths`
+    (both contiguous int64). `dtype` may be wider than the stored type, as for uint16 tokens.
+    """
+
+    def __init__(
+        self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dtype: DTypeLike | None = None
+    ) -> None:
+        self.values, self.starts, self.lengths = values, starts, lengths
+        self.dtype = values.dtype if dtype is None else np.dtype(dtype)
+
+    @classmethod
+    def from_offsets(cls, values: np.ndarray, offsets: np.ndarray) -> Self:
+        """Rows that lie end to end, from their n + 1 boundaries."""
+        offsets = np.array(offsets, np.int64)
+        return cls(values, offsets[:-1], np.diff(offsets))
+
+    def with_runs(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
+        """Other runs of the same values."""
+        return type(self)(self.values, starts, lengths, self.dtype)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return self.with_runs(self.starts[indices], self.lengths[indices])
+
+    def slice(self, start: int, stop: int) -> Self:
+        return self.with_runs(self.starts[start:stop], self.lengths[start:stop])
+
+    def flatten(self) -> tuple[np.ndarray, np.ndarray]:
+        """A fresh copy of the rows end to end, as `dtype`, and their n + 1 boundaries."""
+        offsets = offsets_of(self.lengths)
+        flat = allocate((int(offsets[-1]), *self.values.shape[1:]), self.dtype)
+        copy_runs(self.values, self.starts, self.lengths, flat, offsets[:-1])
+        return flat, offsets
+
+    def rows(self) -> list[Any]:
+        flat, offsets = self.flatten()
+        return [flat[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+    @property
+    def nbytes(self) -> int:
+        width = self.values.nbytes // max(1, len(self.values))
+        return int(self.lengths.sum()) * width + 16 * len(self)
+
+    @property
+    def layout(self) -> Hashable:
+        return self.dtype, self.values.shape[1:]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self], places: np.ndarray | None) -> Self:
+        first = parts[0]
+        lengths = np.concatenate([part.lengths for part in parts])
+        if all(part.values is first.values for part in parts):
+            joined = first.with_runs(np.concatenate([part.starts for part in parts]), lengths)
+        else:
+            stored = {part.values.dtype for part in parts}
+            offsets = offsets_of(lengths)
+            shape = (int(offsets[-1]), *first.values.shape[1:])
+            values, row = allocate(shape, stored.pop() if len(stored) == 1 else first.dtype), 0
+            for part in parts:
+                copy_runs(part.values, part.starts, part.lengths, values, offsets[row : row + len(part)])
+                row += len(part)
+            joined = cls(values, offsets[:-1], lengths, first.dtype)
+        return joined if places is None else joined.take(inverse(places))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the rows travel between processes, not the file or chunk that they point into.
+        return type(self).from_offsets, self.flatten()
+
+
+class Bytes(Ragged):
+    """Byte strings, as runs of one uint8 buffer."""
+
+    arrow_type = pa.large_binary()
+
+    def to_arrow(self) -> pa.Array:
+        flat, offsets = self.flatten()
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(flat)]
+        return pa.Array.from_buffers(self.arrow_type, len(self), buffers)
+
+    def rows(self) -> list[Any]:
+        return self.to_arrow().to_numpy(zero_copy_only=False).tolist()
+
+
+class Text(Bytes):
+    """Strings, as runs of one buffer. Whoever makes one from a file checks that it is valid UTF-8."""
+
+    arrow_type = pa.large_string()
+
+
+class Absent:
+    """Stands for a field that one row lacks, where other rows of its block have it."""
+
+    def __repr__(self) -> str:
+        return "<no such field>"
+
+
+class Objects(Column):
+    """Any Python values: the last resort."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, indices: np.ndarray) -> Self:
+        return type(self)(list(map(self.values.__getitem__, indices.tolist())))
+
+    def slice(self, start: int, stop: int) -> Self:
+        return type(self)(self.values[start:stop])
+
+    def rows(self) -> list[Any]:
+        return self.values
+
+    @property
+    def nbytes(self) -> int:
+        sample = self.values[:: len(self) // 4 + 1]
+        return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
+
+    @property
+    def layout(self) -> Hashable:
+        return None
+
+    @classmethod
+    def join(cls, parts: Sequence[Self], places: np.ndarray | None) -> Self:
+        joined = cls(list(itertools.chain.from_iterable(part.values for part in parts)))
+        return joined if places is None else joined.take(inverse(places))
+
+
+class Sparse(Objects):
+    """A field of dict rows that holds `Absent` for the rows without it."""
+
+
+def _size_of(value: Any) -> int:
+    if isinstance(value, dict):
+        return sys.getsizeof(value) + sum(map(_size_of, value.values()))
+    if isinstance(value, list | tuple):
+        return Objects(list(value[:64])).nbytes * len(value) // max(1, min(64, len(value))) + 64
+    size = getattr(value, "nbytes", None)
+    return size + 100 if isinstance(size, int) else sys.getsizeof(value)
+
+
+class Struct(Column):
+    """Dict rows as one column a field, or tuple rows, whose fields are 0, 1, 2 and so on."""
+
+    def __init__(self, fields: Mapping[Any, Column], *, as_tuple: bool = False) -> None:
+        self.fields, self.as_tuple = fields, as_tuple
+        self._length = len(next(iter(fields.values())))
+
+    def with_fields(self, fields: Mapping[Any, Column]) -> "Struct":
+        return Struct(fields, as_tuple=self.as_tuple)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def take(self, indices: np.ndarray) -> "Struct":
+        return self.with_fields({name: field.take(indices) for name, field in self.fields.items()})
+
+    def slice(self, start: int, stop: int) -> "Struct":
+        return self.with_fields({name: field.slice(start, stop) for name, field in self.fields.items()})
+
+    def rows(self) -> list[Any]:
+        values = zip(*[field.rows() for field in self.fields.values()], strict=True)
+        if self.as_tuple:
+            return list(values)
+        rows = list(map(dict, map(zip, itertools.repeat(tuple(self.fields)), values)))
+        if any(isinstance(field, Sparse) for field in self.fields.values()):
+            return [{name: v for name, v in row.items() if not isinstance(v, Absent)} for row in rows]
+        return rows
+
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.fields.values())
+
+    @property
+    def layout(self) -> Hashable:
+        return self.as_tuple, frozenset((name, type(field) is Sparse) for name, field in self.fields.items())
+
+    @classmethod
+    def join(cls, parts: Sequence["Struct"], places: np.ndarray | None) -> "Struct":
+        first = parts[0]
+        return first.with_fields(
+            {n: concat([part.fields[n] for part in parts], places) for n in first.fields}
+        )

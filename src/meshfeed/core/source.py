@@ -1,0 +1,50 @@
+"""The source protocol: numbered records, read by the array or by the chunk."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.columns import Column
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """The runs of rows that must be decoded whole. Shuffle windows, and so the order, depend on them."""
+
+    offsets: np.ndarray  # n + 1 row boundaries, int64
+    sizes: np.ndarray  # n uncompressed sizes in bytes, of all columns, int64
+
+
+class Source(ABC):
+    """Records 0 to `count - 1`. Sources are shared by threads and pickled for processes.
+
+    An addressable source implements `read`. A chunked one sets `chunks` and implements `read_chunk`;
+    the engine decodes each chunk once, on whichever thread needs it first, and picks the rows.
+    """
+
+    name = "source"  # the function that made it
+    count: int
+    chunks: Chunks | None = None
+    concurrent_reads = 1  # above 1, chunks mostly wait on a network, so this many are fetched at once
+
+    @abstractmethod
+    def arguments(self) -> dict[str, Any]:
+        """A few short JSON values that identify the records: no folder, time, URL or credential."""
+
+    def read(self, records: np.ndarray) -> Column:
+        """The records, in the order asked. `records` is int64, not empty, and may repeat."""
+        raise NotImplementedError
+
+    def read_chunk(self, chunk: int) -> Column:
+        """All the records of one chunk."""
+        raise NotImplementedError
+
+    def locate(self, record: int) -> str:
+        """Where a user finds the record, such as `record 7 of data/a.parquet`."""
+        return f"record {record} of the source"
+
+    def version(self) -> Any:
+        """JSON that changes when the files do (times or ETags), or None for data in memory."""
+        return None

@@ -1,0 +1,1 @@
+"""Where batches go: devices, hosts, sharded training state and Orbax."""

@@ -1,0 +1,1 @@
+"""One module a step: shuffle, map, filter, mix, batch, cache."""

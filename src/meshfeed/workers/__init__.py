@@ -1,0 +1,1 @@
+"""Pools that compute blocks: threads, processes and Ray."""
