@@ -1,0 +1,62 @@
+"""Files that are compressed whole, and the limits on what a file may unpack to."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from meshfeed.core.errors import DataError
+from meshfeed.formats.storage import File
+
+MAX_RECORD_BYTES = 1 << 30
+MAX_CHUNK_BYTES = 16 << 30
+MAX_RATIO = 500  # applies past `_FREE_BYTES`; real data seldom shrinks to under a fiftieth
+_FREE_BYTES = 512 << 20
+
+# Arrow's gzip codec also reads zlib streams and concatenated members.
+CODECS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+
+
+def codec_of(name: str) -> str | None:
+    """The compression that a file's name declares."""
+    return CODECS.get("." + name.lower().rpartition(".")[2])
+
+
+def check_unpacked_size(what: object, stored: int, unpacked: int) -> None:
+    """Refuse a chunk that would take more memory than any real one."""
+    if unpacked > MAX_CHUNK_BYTES or unpacked > max(_FREE_BYTES, MAX_RATIO * stored):
+        raise DataError(
+            f"{what} unpacks from {stored:,} bytes to {unpacked:,} or more. It is decoded whole, so the "
+            f"limit is {MAX_CHUNK_BYTES >> 30} GiB, and {MAX_RATIO} times its stored size past "
+            f"{_FREE_BYTES >> 20} MiB. Store it uncompressed or in smaller parts."
+        )
+
+
+def pieces(file: File, codec: str | None, size: int = 4 << 20) -> Iterator[bytes]:
+    """The contents of a file, decompressed with `codec` if it has one, `size` bytes at a time."""
+    done = 0
+    with file.open() as raw:
+        stream = pa.CompressedInputStream(raw, codec) if codec else raw
+        while True:
+            try:
+                piece = stream.read(size)
+            except OSError as error:
+                if not codec or type(error) is not OSError or error.errno:  # not the codec's complaint
+                    raise
+                raise DataError(
+                    f"{file} is truncated, corrupt or not {codec} data, before byte {raw.tell()}: {error}"
+                ) from None
+            if not piece:
+                break
+            done += len(piece)
+            if codec:
+                check_unpacked_size(file, file.size, done)
+            yield piece
+    file.check_unchanged()
+
+
+def read_whole(file: File, codec: str | None) -> bytearray:
+    """All of `pieces`, joined."""
+    data = bytearray()
+    for piece in pieces(file, codec):
+        data += piece
+    return data

@@ -1,0 +1,191 @@
+"""The files of one format, joined into a source."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.columns import Column, Struct, concat, offsets_of
+from meshfeed.core.errors import DataError
+from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.source import Chunks, Source
+from meshfeed.formats.index import DamagedIndex, Index, IndexCache
+from meshfeed.formats.protocol import Format, Request, RowError
+from meshfeed.formats.storage import File, find_files
+
+_REMOTE_FILES_AT_ONCE = 32
+_REMOTE_CHUNKS_AT_ONCE = 8
+_PLAIN_CHUNK_BYTES = 16 << 20  # addressable files among chunked ones are cut into chunks of this size
+
+
+class FileSource(Source):
+    """The records of `files`, in order. `request.options` and `request.split` are the caller's to apply."""
+
+    name = "read"
+
+    def __init__(self, format: Format, files: Sequence[File], request: Request) -> None:
+        format.columns = request.columns
+        self.format, self.format_name, self.files = format, format.name, format.main_files(files)
+        self._cache = IndexCache(request.index_dir)
+        self._remote = not all(file.is_local for file in self.files)
+        self._options = json.dumps(format.options(), sort_keys=True, default=str)
+        self._companions = self._find_companions(files, request)
+        self._indexes = self._load_indexes()
+        self._offsets = offsets_of(np.array([index.count for index in self._indexes], np.int64))
+        self.count = int(self._offsets[-1])
+        fields = format.prepare(self.files, self._indexes)
+        if fields is not None and self.count:
+            self._check_columns(fields)
+        if any(index.chunks is not None for index in self._indexes):
+            self._cut_chunks()
+
+    def _find_companions(self, known: Sequence[File], request: Request) -> list[File | None]:
+        urls = [self.format.companion(file) for file in self.files]
+        found = {file.url: file for file in known}
+        missing = [url for url in urls if url and url not in found]
+        found.update(zip(missing, find_files(missing, request.storage_options), strict=True))
+        return [found[url] if url else None for url in urls]
+
+    def _key(self, number: int) -> tuple[str, str]:
+        file, format = self.files[number], self.format
+        versions = [(part.size, part.version) for part in (file, self._companions[number]) if part]
+        return f"{format.name} {self._options} {file.url}", f"{format.index_version} {versions}"
+
+    def _load_indexes(self) -> list[Index]:
+        numbers = range(len(self.files))
+        indexes = {number: index for number in numbers if (index := self._cached_index(number))}
+        if missing := [number for number in numbers if number not in indexes]:
+            threads = _REMOTE_FILES_AT_ONCE if self._remote else min(16, os.cpu_count() or 1)
+            indexes.update(zip(missing, _map_with_progress(self._index, missing, threads), strict=True))
+        return [indexes[number] for number in numbers]
+
+    def _cached_index(self, number: int) -> Index | None:
+        if index := self._cache.load(*self._key(number)):
+            index.companion = self._companions[number]
+        return index
+
+    def _index(self, number: int) -> Index:
+        index = self._cached_index(number)  # another host may have built it meanwhile
+        if index is None:
+            index = self._cache.store(*self._key(number), self.format.index(self.files[number]))
+            index.companion = self._companions[number]
+        return index
+
+    def _cut_chunks(self) -> None:
+        tables = [
+            _plain_chunks(index.count, file.size) if index.chunks is None else index.chunks
+            for file, index in zip(self.files, self._indexes, strict=True)
+        ]
+        rows, sizes = np.concatenate(tables).T
+        self._first_chunks = offsets_of(np.array([len(table) for table in tables]))
+        self._filled_chunks = np.flatnonzero(rows)
+        self.chunks = Chunks(offsets_of(rows[self._filled_chunks]), sizes[self._filled_chunks])
+        self.concurrent_reads = _REMOTE_CHUNKS_AT_ONCE if self._remote else 1
+
+    def arguments(self) -> dict[str, Any]:
+        files = [(f.name, f.size, index.count) for f, index in zip(self.files, self._indexes, strict=True)]
+        columns = self.format.columns and list(self.format.columns)
+        return {
+            "format": self.format_name,
+            "files": len(files),
+            "rows": self.count,
+            "file names, sizes and row counts": _digest(files),
+            "columns": columns,
+            **json.loads(self._options),
+        }
+
+    def version(self) -> Any:
+        return _digest([file.version for file in (*self.files, *self._companions) if file])
+
+    def locate(self, record: int) -> str:
+        number = int(self._offsets.searchsorted(record, "right")) - 1
+        return self._call(self.format.locate, number, int(record - self._offsets[number]))
+
+    def read(self, records: np.ndarray) -> Column:
+        groups = group_by(part_of(self._offsets, records))
+
+        def read_file(number: int, rows: np.ndarray) -> Column:
+            return self._call(self.format.read, number, records[rows] - self._offsets[number])
+
+        if self._remote and len(groups.parts) > 1:
+            with ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE) as pool:
+                parts = list(pool.map(read_file, groups.parts, groups.rows))
+        else:
+            parts = list(map(read_file, groups.parts, groups.rows))
+        return self._decode(concat(parts, groups.places), records)
+
+    def read_chunk(self, chunk: int) -> Column:
+        assert self.chunks is not None
+        start, stop = self.chunks.offsets[chunk : chunk + 2].tolist()
+        number = int(self._offsets.searchsorted(start, "right")) - 1
+        if self._indexes[number].chunks is None:
+            return self.read(np.arange(start, stop))
+        within = int(self._filled_chunks[chunk] - self._first_chunks[number])
+        column = self._decode(self._call(self.format.read_chunk, number, within), range(start, stop))
+        if len(column) != stop - start:
+            raise DataError(
+                f"The chunk from {self.locate(start)} should have {stop - start} records, but has "
+                f"{len(column)}. The file is corrupt."
+            )
+        return column
+
+    def _call(self, method: Callable[[File, Index, Any], Any], number: int, argument: Any) -> Any:
+        while True:
+            try:
+                return method(self.files[number], self._indexes[number], argument)
+            except DamagedIndex:
+                self._indexes[number] = self._index(number)
+
+    def _decode(self, column: Column, records: np.ndarray | range) -> Column:
+        try:
+            column = self.format.decode(column)
+        except RowError as error:
+            raise DataError(f"Cannot read {self.locate(int(records[error.row]))}: {error.cause}") from None
+        if self.format.columns is None:
+            return column
+        assert isinstance(column, Struct)
+        self._check_columns(list(column.fields))
+        return Struct({name: column.fields[name] for name in self.format.columns})
+
+    def _check_columns(self, fields: Sequence[str]) -> None:
+        if missing := [name for name in self.format.columns or () if name not in fields]:
+            raise ValueError(
+                f"`columns` names {missing[0]!r}, but the fields of {self.files[0]} are {list(fields)}."
+            )
+
+
+def _plain_chunks(count: int, size: int) -> np.ndarray:
+    pieces = size // _PLAIN_CHUNK_BYTES + 1
+    rows = np.diff(np.arange(pieces + 1) * count // pieces)
+    return np.stack([rows, np.full(pieces, size // pieces)], axis=1)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _map_with_progress(build: Callable[[int], Index], numbers: list[int], threads: int) -> list[Index]:
+    """Build indexes on threads. A terminal shows a bar once that has taken a second."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, began = Console(stderr=True), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+    task, pool, indexes = bar.add_task("Indexing files", total=len(numbers)), ThreadPoolExecutor(threads), []
+    try:
+        for future in [pool.submit(build, number) for number in numbers]:
+            if console.is_terminal and not wait([future], max(0, began + 1 - time.monotonic())).done:
+                bar.start()
+            indexes.append(future.result())
+            bar.advance(task)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+        if bar.live.is_started:
+            bar.stop()
+    return indexes

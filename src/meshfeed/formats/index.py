@@ -1,0 +1,186 @@
+"""What a scan learns about one file, and the cache that keeps it between runs."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from meshfeed.formats.storage import File, map_file
+
+_MAGIC = b"meshfeed index 1"
+_PREFIX = struct.Struct("<16sQQ")  # magic, then the length and the CRC of the JSON header
+_PAGE_WORDS = 128  # arrays are checked a page at a time as they are used, so opening costs nothing per row
+_WEIGHTS = np.arange(1, 2 * _PAGE_WORDS, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+
+logger = logging.getLogger("meshfeed")
+
+
+class DamagedIndex(Exception):
+    """A cached index is missing or wrong. The source builds it again."""
+
+
+class Index:
+    """The row count of one file, and what its format needs in order to find rows.
+
+    `meta` is small JSON, held in memory for every file. `arrays` are one-dimensional integer arrays of any
+    length, which come back mapped, as int64. A chunked file lists `chunks` as pairs of a row count and the
+    uncompressed bytes of all columns.
+    """
+
+    companion: File | None = None
+
+    def __init__(
+        self,
+        count: int,
+        *,
+        meta: Mapping[str, Any] | None = None,
+        arrays: Mapping[str, np.ndarray] | None = None,
+        chunks: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        self.count, self.meta = int(count), dict(meta or {})
+        self.chunks = None if chunks is None else np.array(chunks, np.int64).reshape(-1, 2)
+        self.arrays = {name: np.asarray(array, np.int64) for name, array in (arrays or {}).items()}
+
+    def take(self, name: str, positions: np.ndarray) -> np.ndarray:
+        """`arrays[name][positions]`, for positions that are not negative."""
+        return self.arrays[name][positions]
+
+    def array(self, name: str) -> np.ndarray:
+        """A whole array. It takes time in proportion to its length, so prefer `take` for long ones."""
+        return self.arrays[name]
+
+
+class _StoredIndex(Index):
+    """An index whose arrays lie in a file, as pages of int64 followed by a checksum for each page."""
+
+    def __init__(self, path: str, status: os.stat_result, start: int, header: dict[str, Any]) -> None:
+        super().__init__(header["count"], meta=header["meta"], chunks=header["chunks"])
+        self._path, self._start, self._status = path, start, (status.st_mtime_ns, status.st_size)
+        self._places: dict[str, list[int]] = header["places"]  # first word and length
+        self._pages: int = header["pages"]
+        self._checked: np.ndarray | None = None
+
+    def take(self, name: str, positions: np.ndarray) -> np.ndarray:
+        places = positions + self._places[name][0]
+        return self._words(places // _PAGE_WORDS)[places]
+
+    def array(self, name: str) -> np.ndarray:
+        first, length = self._places[name]
+        pages = np.arange(first // _PAGE_WORDS, _pages_for(first + length))
+        return self._words(pages)[first : first + length]
+
+    def _words(self, pages: np.ndarray) -> np.ndarray:
+        """All the words, once those of `pages` are known to be sound."""
+        try:
+            status = os.stat(self._path)
+            if (status.st_mtime_ns, status.st_size) != self._status:
+                raise DamagedIndex
+            words = map_file(self._path, str(status.st_mtime_ns), status.st_size)[self._start :].view("<i8")
+        except OSError:
+            raise DamagedIndex from None
+        if self._checked is None:
+            self._checked = np.zeros(self._pages, bool)
+        if len(pages := pages[~self._checked[pages]]):
+            pages, end = np.unique(pages), self._pages * _PAGE_WORDS
+            if (_checksums(words[:end].reshape(-1, _PAGE_WORDS)[pages]) != words[end:][pages]).any():
+                with contextlib.suppress(OSError):
+                    os.unlink(self._path)
+                raise DamagedIndex
+            self._checked[pages] = True
+        return words
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_checked": None}
+
+
+def _pages_for(words: int) -> int:
+    return -(-words // _PAGE_WORDS)
+
+
+def _checksums(pages: np.ndarray) -> np.ndarray:
+    return (pages.view(np.uint64) @ _WEIGHTS + np.uint64(1)).view(np.int64)  # zeroed pages must not pass
+
+
+def cache_folder() -> Path:
+    """`$MESHFEED_CACHE`, or else the user's cache folder."""
+    return Path(os.environ.get("MESHFEED_CACHE") or platformdirs.user_cache_dir("meshfeed")).expanduser()
+
+
+class IndexCache:
+    """A folder with one entry for each `subject`, which is valid while its `version` stays the same."""
+
+    def __init__(self, folder: str | None) -> None:
+        self.folder = os.path.abspath(os.path.expanduser(folder or cache_folder() / "indexes"))
+        self._warned = False
+
+    def _path(self, subject: str) -> str:
+        return f"{self.folder}/{hashlib.sha256(subject.encode(errors='replace')).hexdigest()[:32]}.index"
+
+    def load(self, subject: str, version: str) -> Index | None:
+        """The entry, or None if it is missing, stale or damaged."""
+        path = self._path(subject)
+        try:
+            with open(path, "rb") as stream:
+                status = os.fstat(stream.fileno())
+                magic, length, checksum = _PREFIX.unpack(stream.read(_PREFIX.size))
+                text = stream.read(min(length, status.st_size))
+        except (OSError, struct.error):
+            return None
+        if magic != _MAGIC or zlib.crc32(text) != checksum:
+            return None
+        header, start = json.loads(text), _PREFIX.size + length
+        if header["version"] != version or status.st_size != start + 8 * header["pages"] * (_PAGE_WORDS + 1):
+            return None
+        return _StoredIndex(path, status, start, header)
+
+    def store(self, subject: str, version: str, index: Index) -> Index:
+        """Save an index and return its mapped form. Of several writers, each leaves a whole entry."""
+        scratch = None
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            scratch = f"{self._path(subject)}.{os.urandom(8).hex()}.tmp"
+            with open(scratch, "xb") as stream:
+                stream.writelines(_serialise(version, index))
+            os.replace(scratch, self._path(subject))
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                logger.warning(
+                    "Indexes cannot be saved in %s (%s), so each run builds them again. "
+                    "Set MESHFEED_CACHE or `index_dir` to a folder that can be written.",
+                    self.folder,
+                    error.strerror,
+                )
+            return index
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(scratch or "")
+        return self.load(subject, version) or index
+
+
+def _serialise(version: str, index: Index) -> list[Any]:
+    places, body, sums, pages = {}, [], [], 0
+    for name, array in index.arrays.items():
+        places[name] = [pages * _PAGE_WORDS, len(array)]
+        whole = len(array) - len(array) % _PAGE_WORDS
+        for part in (
+            np.ascontiguousarray(array[:whole]),
+            np.pad(array[whole:], (0, -len(array) % _PAGE_WORDS)),
+        ):
+            body.append(part)
+            sums.append(_checksums(part.reshape(-1, _PAGE_WORDS)))
+        pages += _pages_for(len(array))
+    chunks = None if index.chunks is None else index.chunks.tolist()
+    header = {"version": version, "count": index.count, "meta": index.meta, "chunks": chunks}
+    text = json.dumps(header | {"places": places, "pages": pages}).encode()
+    text += b" " * (-len(text) % 8)
+    return [_PREFIX.pack(_MAGIC, len(text), zlib.crc32(text)), text, *body, *sums]

@@ -1,0 +1,178 @@
+"""The protocol of a file format, and of a folder layout.
+
+A `Format` knows one file at a time. `files.FileSource` joins its files into a source:
+
+1. `index(file)` runs once for each file, on several threads. Its result is cached on disk.
+2. `prepare(files, indexes)` runs once, and settles the fields and their types for all files.
+3. An addressable file is read by `read(file, index, rows)`, and a chunked one by
+   `read_chunk(file, index, chunk)`. A format may have files of both kinds, such as plain and gzip.
+4. `decode(column)` runs once on the joined results of step 3. A shuffled block touches many files, so let
+   step 3 only fetch bytes where you can, and parse here.
+
+A `Layout` recognises a whole folder or list of files, such as a prepared dataset, and makes its source,
+usually a `FileSource` over the files of one split.
+
+`reading.py` lists the table and text formats. `binary_formats.py` lists the others, as the tuples `FORMATS`
+(classes) and `LAYOUTS` (instances). The first that matches wins.
+"""
+
+import dataclasses
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from meshfeed.core.columns import Column
+from meshfeed.core.errors import DataError
+from meshfeed.core.source import Source
+from meshfeed.formats.compression import CODECS
+from meshfeed.formats.index import Index
+from meshfeed.formats.storage import File, StorageOptions, list_files
+from meshfeed.formats.stores import public
+
+_ENDINGS = re.compile(rf"(-\d+(-of-\d+)?|{'|'.join(map(re.escape, CODECS))})+$")
+
+
+class RowError(DataError):
+    """Raised by `decode` for one row of its column. The source adds the file and the record."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(row, cause)
+        self.row, self.cause = row, cause
+
+
+@dataclass(kw_only=True)
+class Format(ABC):
+    """One file format. Subclasses are dataclasses whose `init` fields are the options of `mf.read`.
+
+    Check the options in `__post_init__`. They are part of the fingerprint and of the index's key, by
+    their `str` unless they are JSON. An instance is shared by threads and pickled, so it holds no map or
+    handle. Bad data raises a `DataError` that names the file, the record or byte, and the cause.
+    """
+
+    name: ClassVar[str]  # the value of `format=`
+    suffixes: ClassVar[tuple[str, ...]]  # lower case, with the dot
+    index_version: ClassVar[int] = 1  # raise it when `index` changes what it returns
+
+    # The user's `columns`, set before `index`, which must not depend on them. A format may skip the other
+    # fields when it reads; the source drops any that remain.
+    columns: tuple[str, ...] | None = field(default=None, init=False)
+
+    @classmethod
+    def create(cls, options: Mapping[str, Any]) -> Self:
+        """The format with a user's options."""
+        known = [option.name for option in dataclasses.fields(cls) if option.init]
+        if unknown := [name for name in options if name not in known]:
+            offer = f"Its options are {', '.join(known)}." if known else "It has none."
+            raise TypeError(f"The {cls.name} format has no option `{unknown[0]}`. {offer}")
+        return cls(**options)
+
+    def options(self) -> dict[str, Any]:
+        values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @classmethod
+    def matches(cls, name: str) -> bool:
+        """Whether a file name is of this format, in any letter case, compressed or with a shard number."""
+        return _ENDINGS.sub("", name.lower()).endswith(cls.suffixes)
+
+    @classmethod
+    def claims(cls, file: File) -> bool:
+        """A closer look at the first file that `matches`, for formats that share a suffix."""
+        return True
+
+    def main_files(self, files: Sequence[File]) -> list[File]:
+        """The files to index. A format of several files gives one for each set, such as each `.idx`."""
+        return list(files)
+
+    def companion(self, file: File) -> str | None:
+        """The URL of a second file that a main file needs. It comes back as `index.companion`."""
+        return None
+
+    @abstractmethod
+    def index(self, file: File) -> Index:
+        """Scan and check a file. It runs again if the file, its companion or an option changes."""
+
+    def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str] | None:
+        """Settle on `self` what all files share, and return the names of the fields, if they are known.
+
+        It runs each time a pipeline is built, so work from `index.meta` and open no more than a few files.
+        """
+        return None
+
+    def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
+        """Rows of an addressable file, in the order asked. `rows` is int64, not empty, and may repeat."""
+        raise NotImplementedError
+
+    def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
+        """All the rows of one of the chunks that `index` lists."""
+        raise NotImplementedError
+
+    def decode(self, column: Column) -> Column:
+        """Dict rows from what `read` or `read_chunk` gave. It may raise a `RowError`."""
+        return column
+
+    def locate(self, file: File, index: Index, row: int) -> str:
+        return f"record {row} of {file}"
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `mf.read` other than the paths."""
+
+    format: str | None = None
+    columns: tuple[str, ...] | None = None
+    split: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)  # those of the format
+    index_dir: str | None = None
+    storage_options: StorageOptions = field(default=None, repr=False)
+
+
+class Selection:
+    """What the paths name: one folder, or else any files."""
+
+    def __init__(self, folder: str | None, files: list[File] | None, options: StorageOptions) -> None:
+        self.folder, self._files, self._options = folder, files, options
+
+    @functools.cached_property
+    def files(self) -> list[File]:
+        """The files in order. For a folder, all those below it, sorted."""
+        return list_files(self.folder or "", self._options) if self._files is None else self._files
+
+    @functools.cached_property
+    def by_path(self) -> dict[str, File]:
+        """A folder's files by their paths within it, such as `train/state.json`. Empty if no folder."""
+        return {f.url[len(self.folder) + 1 :]: f for f in self.files} if self.folder else {}
+
+
+class Layout(ABC):
+    """A way to arrange a dataset in a folder."""
+
+    name: ClassVar[str]  # the value of `format=`
+
+    @abstractmethod
+    def matches(self, selection: Selection) -> bool:
+        """Whether the files are arranged this way."""
+
+    @abstractmethod
+    def open(self, selection: Selection, request: Request) -> Source:
+        """The source. It honours or refuses each part of `request`.
+
+        For `meshfeed inspect`, it has the attributes `format_name` and `files`, as `FileSource` has.
+        """
+
+
+def choose_split(split: str | None, splits: Sequence[str], folder: str | None) -> str:
+    """The split asked for, or the only one. Reading several as one would leak test data into training."""
+    if split is None and len(splits) == 1:
+        return splits[0]
+    if split is None or split not in splits:
+        place = public(folder or "")
+        raise ValueError(
+            f"`split` must be one of {', '.join(map(repr, splits))} for {place}, but is {split!r}."
+        )
+    return split
