@@ -1,0 +1,125 @@
+"""What every tokenizer offers, and the rule by which a faster engine may stand in for its library."""
+
+import itertools
+import logging
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.columns import Objects, Ragged, Text, concat, offsets_of
+from meshfeed.core.views import as_bytes
+
+# An engine returns the ids of each text, and the rows that it leaves to the library.
+Engine = Callable[[Text], tuple[Ragged, np.ndarray]]
+
+SLICE_BYTES = 2 << 20  # bounds a thread's scratch memory, whatever the block size
+
+PROBES = (
+    "",
+    " ",
+    "Hello, world! It's 2024: they'RE here, I'd say HTTPServer's camelCase costs $1234567.89.",
+    "  two  spaces \n\n\tand\ttabs.\r\n  \n/path/to\n\u00a0 no\u00a0break \u3000 wide\u2028 end \n  ",
+    "Größe naïve e\u0301 ﬁn ½ ①２ Привет, мир! Γειά مرحبا ١٢٣ नमस्ते สวัสดี 안녕 你好，世界。ｶﾞ カタカナ",
+    "👩‍👩‍👧 🙂🙂 a\x00b \x01 \x7f \u200b \ufeff <s> </s> <unk> <|endoftext|> [SEP]",
+    # Runs that can be cut in several equally good ways, in a text so long that float32 scores drift.
+    " ".join(f"{mark * count} {count * 7919}" for mark in "=-.0*_xw" * 12 for count in range(1, 40)),
+)
+
+
+class Tokenizer(ABC):
+    """Text to ids, with special-token parsing, automatic BOS and EOS, truncation and padding off."""
+
+    fingerprint: str  # the same wherever the file lies, and under any version of its library
+    size: int  # one more than the largest id
+    special: dict[str, int]  # the control tokens, which no text encodes to
+    bos_id: int | None = None
+    eos_id: int | None = None
+
+    def __init__(self, definition: bytes) -> None:
+        self.definition = definition
+        self._lock = threading.Lock()
+        self._engines: list[Engine | None] = []
+
+    @abstractmethod
+    def encode_with_library(self, texts: Text) -> Ragged:
+        """The right ids, by definition."""
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str:
+        """The text of some ids, with control tokens spelled out."""
+
+    @abstractmethod
+    def build_engine(self) -> Engine | None:
+        """A faster way to the same ids, if the tokenizer's structure allows one."""
+
+    def encode(self, texts: Text) -> Ragged:
+        """int32 ids for each text, which must be valid UTF-8."""
+        engine = self.engine()
+        slices = offsets_of(texts.lengths)[:-1] // SLICE_BYTES
+        cuts = [0, *(np.flatnonzero(np.diff(slices)) + 1).tolist(), len(texts)]
+        return join([self._encode(texts.slice(*rows), engine) for rows in itertools.pairwise(cuts)])
+
+    def engine(self) -> Engine | None:
+        """The faster engine, built on first use and kept only if it agrees with the library."""
+        with self._lock:
+            if not self._engines:
+                engine = self.build_engine()
+                self._engines.append(engine if engine and self._agrees(engine) else None)
+            return self._engines[0]
+
+    def _agrees(self, engine: Engine) -> bool:
+        probes = as_text(PROBES)
+        ours, theirs = self._encode(probes, engine).flatten(), self.encode_with_library(probes).flatten()
+        if all(map(np.array_equal, ours, theirs)):
+            return True
+        logging.getLogger("meshfeed").warning(
+            "meshfeed's fast engine disagrees with this tokenizer's library, so the slower library is used."
+        )
+        return False
+
+    def _encode(self, texts: Text, engine: Engine | None) -> Ragged:
+        if engine is None:
+            return self.encode_with_library(texts)
+        ids, left = engine(texts)
+        if not len(left):
+            return ids
+        rows = np.arange(len(texts))
+        rows[left] = len(texts) + np.arange(len(left))
+        return join([ids, self.encode_with_library(texts.take(left))]).take(rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared, (type(self), self.definition)
+
+
+_loading = threading.Lock()
+_recent: dict[tuple[type, bytes], Tokenizer] = {}
+KEPT_TOKENIZERS = 4
+
+
+def shared(kind: type[Tokenizer], definition: bytes) -> Tokenizer:
+    """One instance for all the steps of a process that use the same tokenizer."""
+    with _loading:
+        tokenizer = _recent.pop((kind, definition), None) or kind(definition)
+        _recent[kind, tokenizer.definition] = tokenizer
+        if len(_recent) > KEPT_TOKENIZERS:
+            del _recent[next(iter(_recent))]
+        return tokenizer
+
+
+def as_text(strings: Sequence[str]) -> Text:
+    packed = as_bytes(Objects(list(strings)), "text")
+    return Text(packed.values, packed.starts, packed.lengths)
+
+
+def as_ids(rows: Sequence[Sequence[int]]) -> Ragged:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Ragged.from_offsets(np.fromiter(itertools.chain.from_iterable(rows), np.int32), offsets)
+
+
+def join(parts: Sequence[Ragged]) -> Ragged:
+    joined = concat(parts)
+    assert isinstance(joined, Ragged)
+    return joined

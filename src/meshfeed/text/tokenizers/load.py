@@ -1,0 +1,181 @@
+"""From what a user names (a hub model, a path, a URL or an object) to a tokenizer and its settings."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from meshfeed.core.views import show
+from meshfeed.text.tokenizers import tiktoken
+from meshfeed.text.tokenizers.base import Tokenizer, shared
+
+MODEL_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+USUAL_NAMES = {
+    "bos": ("<|begin_of_text|>", "<|startoftext|>", "<bos>", "<s>", "[BOS]", "[CLS]", "<|endoftext|>"),
+    "eos": ("<|end_of_text|>", "<|endoftext|>", "<eos>", "</s>", "[EOS]", "[SEP]"),
+}
+
+Folder = Callable[[str], bytes | None]  # a file's contents by its name, or None if there is no such file
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A tokenizer, and the files beside it, which are read only when a step needs them."""
+
+    tokenizer: Tokenizer
+    folder: Folder = {}.get
+
+    def named_tokens(self) -> dict[str, str]:
+        """`{"eos_token": "</s>"}` and the like, as a chat template sees them."""
+        settings = self._json("special_tokens_map.json") | self._json("tokenizer_config.json")
+        values = {key: v.get("content") if isinstance(v, dict) else v for key, v in settings.items()}
+        return {key: v for key, v in values.items() if key.endswith("_token") and isinstance(v, str)}
+
+    def token_id(self, role: str) -> int | None:
+        """The id of `"bos"` or `"eos"`, if the tokenizer has one."""
+        tokenizer = self.tokenizer
+        if (name := self.named_tokens().get(f"{role}_token")) in tokenizer.special:
+            return tokenizer.special[name]
+        if (own := getattr(tokenizer, f"{role}_id")) is not None:
+            return own
+        if (stated := self._json("config.json").get(f"{role}_token_id")) in list(tokenizer.special.values()):
+            return stated
+        return next(
+            (tokenizer.special[name] for name in USUAL_NAMES[role] if name in tokenizer.special), None
+        )
+
+    def chat_templates(self) -> dict[str, str]:
+        """The templates by name. A single one is named `default`."""
+        if source := self.folder("chat_template.jinja"):
+            return {"default": source.decode().replace("\r\n", "\n")}
+        found = self._json("tokenizer_config.json").get("chat_template") or {}
+        if isinstance(found, list):
+            return {entry["name"]: entry["template"] for entry in found}
+        return {"default": found} if isinstance(found, str) else found
+
+    def _json(self, name: str) -> dict[str, Any]:
+        return json.loads(self.folder(name) or "{}")
+
+
+def load(source: Any) -> Loaded:
+    if not isinstance(source, str | os.PathLike):
+        return _from_object(source)
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    if "://" in name:
+        parent, _, last = name.rstrip("/").rpartition("/")
+        if re.search(r"\.(json|model|tiktoken|spm)\b", last):
+            return _from_file(name, last, _read_url(name), functools.partial(_read_remote, parent))
+        return _from_folder(name, functools.partial(_read_remote, f"{parent}/{last}"))
+    if path.is_dir():
+        return _from_folder(name, functools.partial(_read_local, path))
+    if path.exists():
+        return _from_file(name, path.name, path.read_bytes(), functools.partial(_read_local, path.parent))
+    if name in tiktoken.NAMES:
+        return _from_object(tiktoken.library().get_encoding(name))
+    is_hub_name = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)
+    if not is_hub_name or path.suffix in (".json", ".model", ".tiktoken"):
+        raise FileNotFoundError(f"`tokenizer` is {name!r}, but there is no such file or folder.")
+    return _from_folder(name, functools.partial(_read_hub, name))
+
+
+def _from_folder(name: str, folder: Folder) -> Loaded:
+    for file in MODEL_FILES:
+        if data := folder(file):
+            return _from_file(name, file, data, folder)
+    raise FileNotFoundError(
+        f"`tokenizer` is {name!r}, which holds none of {', '.join(MODEL_FILES)}. "
+        "Name the tokenizer's file, or pass a loaded tokenizer."
+    )
+
+
+def _from_file(name: str, file: str, data: bytes | None, folder: Folder) -> Loaded:
+    if data is None:
+        raise FileNotFoundError(f"`tokenizer` is {name!r}, but there is no such file.")
+    try:
+        tokenizer = _parse(data)
+    except ImportError:
+        raise
+    except Exception as error:  # `tokenizers` raises bare Exceptions
+        raise ValueError(
+            f"`tokenizer` is {name!r}, which cannot be read as a tokenizer.json, a SentencePiece model "
+            f"or a tiktoken rank file: {error}."
+        ) from error
+    # Settings beside a file with a name of its own may belong to another tokenizer.
+    return Loaded(tokenizer, folder) if file in MODEL_FILES else Loaded(tokenizer)
+
+
+def _parse(data: bytes) -> Tokenizer:
+    if re.match(rb'\s*\{\s*"', data):
+        from meshfeed.text.tokenizers.huggingface import HuggingFace
+
+        return shared(HuggingFace, data)
+    if re.match(rb"[\w+/=]+ \d+\r?\n", data):
+        return shared(tiktoken.Tiktoken, tiktoken.define_rank_file(data))
+    from meshfeed.text.tokenizers.sentencepiece import SentencePiece
+
+    return shared(SentencePiece, data)
+
+
+def _from_object(source: Any) -> Loaded:
+    if hasattr(source, "special_tokens_map"):  # a `transformers` tokenizer wraps one of the others
+        inner = getattr(source, "backend_tokenizer", None) or getattr(source, "sp_model", None)
+        if inner is not None:
+            settings = source.special_tokens_map | {"chat_template": source.chat_template}
+            files = {"tokenizer_config.json": json.dumps(settings).encode()}
+            return Loaded(_from_object(inner).tokenizer, files.get)
+    if hasattr(source, "to_str"):
+        return Loaded(_parse(source.to_str().encode()))
+    if type(source).__name__ == "CompiledTokenizer":  # it gives up its JSON only to pickle
+        return Loaded(_parse(source.__reduce__()[1][0]))
+    if hasattr(source, "serialized_model_proto"):
+        return Loaded(_parse(source.serialized_model_proto()))
+    if hasattr(source, "encode_ordinary"):
+        return Loaded(shared(tiktoken.Tiktoken, _define_encoding(source)))
+    raise TypeError(
+        "`tokenizer` must be a hub name, a path, a URL, or a tokenizer loaded by `tokenizers`, "
+        f"`transformers`, `sentencepiece` or `tiktoken`, but is {show(source)}."
+    )
+
+
+_define_encoding = functools.lru_cache(maxsize=2)(tiktoken.define_encoding)
+
+
+def _read_local(folder: Path, file: str) -> bytes | None:
+    return (folder / file).read_bytes() if (folder / file).is_file() else None
+
+
+def _read_remote(folder: str, file: str) -> bytes | None:
+    return _read_url(f"{folder}/{file}")
+
+
+@functools.lru_cache(maxsize=16)  # the parts of a mix ask for the same files
+def _read_url(url: str) -> bytes | None:
+    from meshfeed.formats.storage import read_bytes
+
+    try:
+        return read_bytes(url)
+    except FileNotFoundError:
+        return None
+
+
+@functools.lru_cache(maxsize=16)
+def _read_hub(model: str, file: str) -> bytes | None:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, file)).read_bytes()
+    except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:
+        if isinstance(huggingface_hub.try_to_load_from_cache(model, MODEL_FILES[0]), str):
+            return None  # offline, with a cached tokenizer that lacks this optional file
+        raise FileNotFoundError(
+            f"`tokenizer` is {model!r}, which is no file or folder, and could not be fetched from the "
+            f"Hugging Face Hub: {error}"
+        ) from error
+    except errors.EntryNotFoundError:
+        return None

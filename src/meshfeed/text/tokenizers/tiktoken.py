@@ -1,0 +1,77 @@
+"""tiktoken encodings: loaded ones, known names and known rank files."""
+
+import base64
+import hashlib
+import json
+from types import ModuleType
+from typing import Any
+
+from meshfeed.core.columns import Ragged, Text
+from meshfeed.core.errors import import_extra
+from meshfeed.text.tokenizers import patterns
+from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids
+
+NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base", "o200k_harmony")
+
+_LLAMA3_NAMES = {0: "begin_of_text", 1: "end_of_text", 4: "finetune_right_pad_id", 6: "start_header_id"}
+_LLAMA3_NAMES |= {7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag"}
+_CL100K_NAMES = {100257: "endoftext", 100258: "fim_prefix", 100259: "fim_middle", 100260: "fim_suffix"}
+
+# A rank file holds neither its pattern nor its special tokens. It is known by its number of ranks and
+# the start of its SHA-256, where that is published.
+_KNOWN_FILES = {
+    50256: ("306cd27f03c1a714", patterns.R50K, {50256: "endoftext"}),
+    100256: ("223921b76ee99bde", patterns.CL100K, _CL100K_NAMES | {100276: "endofprompt"}),
+    199998: ("446a9538cb6c348e", patterns.O200K, {199999: "endoftext", 200018: "endofprompt"}),
+    128000: ("", patterns.LLAMA3, {128000 + i: _LLAMA3_NAMES.get(i, f"reserved_{i}") for i in range(256)}),
+}
+
+
+def library() -> ModuleType:
+    return import_extra("tiktoken", extra="tiktoken", purpose="A tiktoken tokenizer")
+
+
+def define_encoding(encoding: Any) -> bytes:
+    """The definition of a loaded `Encoding`: a line of JSON, then its rank file."""
+    ranks = sorted(encoding._mergeable_ranks.items(), key=lambda item: item[1])
+    lines = b"".join([b"%b %d\n" % (base64.b64encode(token), rank) for token, rank in ranks])
+    return _define(encoding._pat_str, encoding._special_tokens, lines)
+
+
+def define_rank_file(data: bytes) -> bytes:
+    words = data.split()
+    lines = b"".join([b"%b %b\n" % pair for pair in zip(words[::2], words[1::2], strict=True)])
+    checksum, pattern, names = _KNOWN_FILES.get(len(words) // 2, ("unknown", "", {}))
+    if not hashlib.sha256(lines).hexdigest().startswith(checksum):
+        raise ValueError(
+            "it is a tiktoken rank file, which holds no split pattern, and is not that of r50k_base, "
+            "cl100k_base, o200k_base or Llama 3. Pass a `tiktoken.Encoding` built from it"
+        )
+    return _define(pattern, {f"<|{name}|>": id for id, name in names.items()}, lines)
+
+
+def _define(pattern: str, special: dict[str, int], lines: bytes) -> bytes:
+    return json.dumps([pattern, special], sort_keys=True).encode() + b"\n" + lines
+
+
+class Tiktoken(Tokenizer):
+    def __init__(self, definition: bytes) -> None:
+        super().__init__(definition)
+        header, _, lines = definition.partition(b"\n")
+        self.pattern, self.special = json.loads(header)
+        words = lines.split()
+        self.ranks = dict(zip(map(base64.b64decode, words[::2]), map(int, words[1::2]), strict=True))
+        self._library = library().Encoding(
+            "meshfeed", pat_str=self.pattern, mergeable_ranks=self.ranks, special_tokens=self.special
+        )
+        self.fingerprint = hashlib.blake2b(definition, digest_size=8).hexdigest()
+        self.size = self._library.n_vocab
+
+    def encode_with_library(self, texts: Text) -> Ragged:
+        return as_ids(list(map(self._library.encode_ordinary, texts.rows())))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._library.decode(ids)
+
+    def build_engine(self) -> Engine | None:
+        return None
