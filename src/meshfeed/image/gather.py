@@ -1,0 +1,117 @@
+"""Sort the rows of a column into groups of images, by how each will be read."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, Text
+from meshfeed.core.errors import DataError
+from meshfeed.core.kernels import read_only
+from meshfeed.core.views import as_bytes, show
+from meshfeed.image import pillow
+from meshfeed.image.images import TRUNCATED, BadImage, Images, Pixels, too_large
+from meshfeed.image.jpeg import Jpegs
+from meshfeed.image.jpeg_header import COMPLETE, HEIGHT, ORIENTATION, SCAN, WIDTH, read_headers
+from meshfeed.image.windows import MOST_PIXELS
+
+GROUP_BYTES = 16 << 20  # of images that Pillow has decoded at full size, and that wait for their steps
+
+
+def gather(column: Column, channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    """Every row is in one group, or has an entry in `failures`."""
+    column = column.resolve()
+    if isinstance(column, Struct) and _is_binary(inner := column.fields.get("bytes", column).resolve()):
+        column = inner
+    if _is_binary(column):
+        yield from _from_files(as_bytes(column, "image"), np.arange(len(column)), channels, failures)
+    elif isinstance(column, Dense):
+        stack = column.values.reshape(len(column), *_as_pixels(np.asarray(column.values[0])).shape)
+        yield Pixels.of_stack(pillow.with_channels(stack, channels))
+    else:
+        yield from _from_objects(column.rows(), channels, failures)
+
+
+def _is_binary(column: Column) -> bool:
+    return isinstance(column, Bytes) and not isinstance(column, Text)
+
+
+def _from_files(files: Bytes, rows: np.ndarray, channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    headers = read_headers(read_only(files.values), files.starts, files.lengths)
+    sizes, is_jpeg = headers[:, [HEIGHT, WIDTH]], headers[:, SCAN] > 0
+    is_large = sizes.prod(1) > MOST_PIXELS
+    usable = is_jpeg & ~is_large & (headers[:, COMPLETE] > 0)
+    for i in np.flatnonzero(is_jpeg & ~usable):
+        failures[int(rows[i])] = too_large("The image", *sizes[i]) if is_large[i] else TRUNCATED
+    if len(jpegs := np.flatnonzero(usable)):
+        yield Jpegs(rows[jpegs], sizes[jpegs], headers[jpegs, ORIENTATION], files.take(jpegs), headers[jpegs])
+    if len(others := np.flatnonzero(~is_jpeg)):
+        by_row = dict(zip(rows[others].tolist(), files.take(others).rows(), strict=True))
+        yield from _through_pillow(by_row, channels, failures)
+
+
+def _from_objects(values: list[Any], channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    arrays, files, opened = {}, {}, {}
+    for row, value in enumerate(values):
+        if not isinstance(value, np.ndarray) and isinstance(value, Mapping) and "bytes" in value:
+            value = value["bytes"] if value["bytes"] is not None else _read_path(value.get("path"))
+        if isinstance(value, np.ndarray):
+            arrays[row] = pillow.with_channels(_as_pixels(value), channels)
+        elif isinstance(value, bytes | bytearray | memoryview):
+            files[row] = value
+        elif value is None:
+            failures[row] = "The image is missing: the row holds None."
+        elif isinstance(value, pillow.library().Image):
+            opened[row] = value
+        else:
+            raise _no_image(value)
+    if arrays:
+        yield Pixels.of_list(list(arrays), list(arrays.values()), [1] * len(arrays))
+    if files:
+        packed = as_bytes(Objects(list(files.values())), "image")
+        yield from _from_files(packed, np.array(list(files)), channels, failures)
+    yield from _through_pillow(opened, channels, failures)
+
+
+def _through_pillow(images: dict[int, Any], channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    waiting, size = [], 0
+    for number, (row, image) in enumerate(images.items(), 1):
+        try:
+            pixels, orientation = (pillow.decode if isinstance(image, bytes) else pillow.pixels_of)(
+                image, channels
+            )
+        except BadImage as error:
+            failures[row] = str(error)
+        else:
+            waiting.append((row, pixels, orientation))
+            size += pixels.nbytes
+        if waiting and (size >= GROUP_BYTES or number == len(images)):
+            yield Pixels.of_list(*zip(*waiting, strict=True))
+            waiting, size = [], 0
+
+
+def _read_path(path: Any) -> bytes | None:
+    """Hugging Face leaves `bytes` null when the image is a file of its own."""
+    if path is None:
+        return None
+    if not (isinstance(path, str) and Path(path).is_file()):
+        raise DataError(
+            f"An image has no `bytes`, and its `path`, {path!r}, is no local file. "
+            "Fetch it in a `map` before `decode_image`."
+        )
+    return Path(path).read_bytes()
+
+
+def _as_pixels(array: np.ndarray) -> np.ndarray:
+    pixels = array[..., None] if array.ndim == 2 else array
+    if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
+        raise _no_image(array if array.ndim else array.item())
+    return pixels
+
+
+def _no_image(value: Any) -> DataError:
+    return DataError(
+        "An image must be the bytes of a file, or a uint8 array of shape (height, width) or (height, width, "
+        f"1 to 4 channels), but a row holds {show(value)}. Name another `field`, or convert it with `map`."
+    )

@@ -1,0 +1,121 @@
+"""Machine operations that Numba lacks, in portable LLVM. None of them checks bounds.
+
+`Lanes` is a vector of 16 floats. Sums are never reordered or fused, so every CPU gives the same bits.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16
+_BYTE, _INT, _WORD, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (_FLOAT, _INT, _BYTE))
+
+
+class Lanes(types.Type):
+    def __init__(self) -> None:
+        super().__init__("meshfeed.Lanes")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+def _pointer(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(_pointer(builder, address, kind), align=1, typ=kind)
+
+
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, _pointer(builder, address, value.type), align=1)
+
+
+def _join(builder: Any, first: Any, second: Any) -> Any:
+    count = 2 * first.type.count
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT, count)(list(range(count))))
+
+
+def _repeat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_FLOATS(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, _INTS(None))
+
+
+def _four_rows(builder: Any, address: Any, stride: Any) -> list[Any]:
+    return [builder.add(address, builder.mul(stride, _WORD(row))) for row in range(4)]
+
+
+@intrinsic
+def bytes_at(typing: Any, address: Any) -> Any:
+    """A pointer to index bytes with."""
+    return types.CPointer(types.uint8)(types.int64), lambda _, b, __, args: _pointer(b, args[0], _BYTE)
+
+
+@intrinsic
+def load_word(typing: Any, address: Any) -> Any:
+    """Eight bytes, with the first as the most significant."""
+    return types.uint64(types.int64), lambda _, b, __, args: b.bswap(_load(b, args[0], _WORD))
+
+
+@intrinsic
+def store_word(typing: Any, address: Any, word: Any) -> Any:
+    """The reverse of `load_word`."""
+    return types.void(types.int64, types.uint64), lambda _, b, __, args: _store(b, args[0], b.bswap(args[1]))
+
+
+@intrinsic
+def lanes_of(typing: Any, value: Any) -> Any:
+    """One value in every lane."""
+    return Lanes()(types.float32), lambda _, b, __, args: _repeat(b, args[0])
+
+
+@intrinsic
+def add_weighted(typing: Any, total: Any, values: Any, weight: Any) -> Any:
+    """`total + values * weight`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.fadd(args[0], builder.fmul(args[1], _repeat(builder, args[2])))
+
+    return Lanes()(Lanes(), Lanes(), types.float32), emit
+
+
+@intrinsic
+def load_bytes(typing: Any, address: Any) -> Any:
+    """Sixteen consecutive bytes."""
+    return Lanes()(types.int64), lambda _, b, __, args: b.uitofp(_load(b, args[0], _BYTES), _FLOATS)
+
+
+@intrinsic
+def store_floats(typing: Any, address: Any, values: Any) -> Any:
+    """Write sixteen consecutive floats."""
+    return types.void(types.int64, Lanes()), lambda _, b, __, args: _store(b, args[0], args[1])
+
+
+@intrinsic
+def load_float_square(typing: Any, address: Any, stride: Any) -> Any:
+    """Four floats from each of four rows that lie `stride` bytes apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        a, b, c, d = (_load(builder, row, ir.VectorType(_FLOAT, 4)) for row in _four_rows(builder, *args))
+        return _join(builder, _join(builder, a, b), _join(builder, c, d))
+
+    return Lanes()(types.int64, types.int64), emit
+
+
+@intrinsic
+def store_byte_square(typing: Any, address: Any, stride: Any, values: Any) -> Any:
+    """Round down, and write four bytes to each of four rows that lie `stride` bytes apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        narrow = builder.trunc(builder.fptosi(args[2], _INTS), _BYTES)
+        rows = builder.bitcast(narrow, ir.VectorType(_INT, 4))
+        for row, place in enumerate(_four_rows(builder, args[0], args[1])):
+            _store(builder, place, builder.extract_element(rows, _INT(row)))
+
+    return types.void(types.int64, types.int64, Lanes()), emit

@@ -1,0 +1,286 @@
+"""Cut a box out of a baseline JPEG as a smaller JPEG, so that the decoder works on that box alone.
+
+No decoder with wheels for every platform offers a crop. Stepping over coded blocks costs a fraction of
+decoding them, and the bits of those inside the box are copied as they are, so nothing is lost. A file
+that is unusual in any way is not cut, and goes to the decoder whole.
+
+A unit is the standard's MCU: the blocks of all components that cover one patch of the image.
+"""
+
+import numpy as np
+
+from meshfeed.core.kernels import kernel
+from meshfeed.image.huffman import FIRST_FREE_CODE, TABLE_SIZE, build_table, peek, read_symbol, skip_ac
+from meshfeed.image.instructions import load_word, store_word
+from meshfeed.image.jpeg_header import (
+    COMPONENTS,
+    DHT,
+    DRI,
+    EOI,
+    FRAME,
+    HEIGHT,
+    RESTART_INTERVAL,
+    RST0,
+    SCAN,
+    SOF0,
+    SOF1,
+    TABLES,
+    WIDTH,
+)
+
+GROWTH = 1024  # the most bytes by which a cut may be longer than its file
+LARGEST_SHARE = 0.8  # of an image that is worth cutting out
+_MOST_BLOCKS = 10  # in a unit
+_OVERRUN = 8192  # bytes, well above what one unit can take: bounds are checked once a unit
+_DC_SIZES = 12  # a DC difference has 0 to 11 raw bits
+_COMPONENT, _DC_TABLE, _AC_TABLE = range(3)  # the columns that describe a unit's blocks
+_ALL_SIZES = np.arange(_DC_SIZES, dtype=np.uint8)
+_NO_RESTARTS = np.array([0xFF, DRI, 0, 4, 0, 0], np.uint8)
+
+
+@kernel
+def cut_boxes(
+    data: np.ndarray,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    headers: np.ndarray,
+    boxes: np.ndarray,
+    out: np.ndarray,
+) -> np.ndarray:
+    """Write the cuts end to end into `out`, and return their lengths: 0 for a file that stays whole.
+
+    A box is (top, left), (bottom, right). Each is widened, in place, to what the cut or the file holds.
+    """
+    longest = 0
+    for length in lengths:
+        longest = max(longest, length)
+    stream, bits = np.empty(longest + _OVERRUN, np.uint8), np.empty(longest + _OVERRUN, np.uint8)
+    tables, blocks = np.empty(8 * TABLE_SIZE, np.uint16), np.empty((_MOST_BLOCKS, 3), np.int64)
+    units, cut_lengths, used = np.empty((3, 2), np.int64), np.zeros(len(starts), np.int64), 0
+    for row in range(len(starts)):
+        file, header, box = data[starts[row] : starts[row] + lengths[row]], headers[row], boxes[row]
+        count, unit_height, unit_width = _read_layout(file, header, blocks)
+        for axis in range(2):
+            side = unit_width if axis else unit_height
+            margin = side // 8 if side > 8 else 0  # subsampled colour is interpolated from its neighbours
+            units[2, axis] = (header[HEIGHT + axis] + side - 1) // side
+            units[0, axis] = max(box[0, axis] - margin, 0) // side
+            units[1, axis] = min((box[1, axis] + margin + side - 1) // side, units[2, axis])
+            box[0, axis] = units[0, axis] * side
+            box[1, axis] = min(units[1, axis] * side, header[HEIGHT + axis])
+        height, width = box[1, 0] - box[0, 0], box[1, 1] - box[0, 1]
+        worthwhile = (
+            min(height, width) > 8 and height * width < LARGEST_SHARE * header[HEIGHT] * header[WIDTH]
+        )
+        if count and worthwhile and _build_tables(file, header, blocks[:count], tables):
+            coded = stream[: _unstuff(file[header[SCAN] + 8 + 2 * header[COMPONENTS] :], stream)]
+            size = _copy_units(coded, tables, blocks[:count], units, header[RESTART_INTERVAL], bits)
+            cut = out[used : used + len(file) + GROWTH]
+            if size:
+                at = _write_header(file, header, blocks[:count], height, width, cut)
+                cut_lengths[row] = _stuff(bits[:size], cut, at)
+        used += cut_lengths[row]
+        if not cut_lengths[row]:
+            box[0, 0], box[0, 1], box[1, 0], box[1, 1] = 0, 0, header[HEIGHT], header[WIDTH]
+    return cut_lengths
+
+
+@kernel
+def _read_layout(file: np.ndarray, header: np.ndarray, blocks: np.ndarray) -> tuple[int, int, int]:
+    """Describe a unit's blocks. Returns their number (0 if the file cannot be cut) and the unit's size."""
+    frame, scan, components = file[header[FRAME] :], file[header[SCAN] :], header[COMPONENTS]
+    is_baseline = SOF0 <= frame[1] <= SOF1 and frame[4] == 8 and components in (1, 3)
+    if not (is_baseline and scan[2] == 0 and scan[3] == 6 + 2 * components and scan[4] == components):
+        return 0, 8, 8
+    count, height, width = 0, 8, 8
+    for component in range(components):
+        sampling = frame[11 + 3 * component] if components > 1 else 0x11
+        across, down, choice = sampling >> 4, sampling & 15, scan[6 + 2 * component]
+        in_order = scan[5 + 2 * component] == frame[10 + 3 * component]
+        if not (in_order and 0 < across * down <= _MOST_BLOCKS - count and choice & 0xCC == 0):
+            return 0, 8, 8
+        for _ in range(across * down):
+            blocks[count, _COMPONENT] = component
+            blocks[count, _DC_TABLE], blocks[count, _AC_TABLE] = choice >> 4, 4 + (choice & 3)
+            count += 1
+        height, width = max(height, 8 * down), max(width, 8 * across)
+    return count, height, width
+
+
+@kernel
+def _build_tables(file: np.ndarray, header: np.ndarray, blocks: np.ndarray, tables: np.ndarray) -> bool:
+    for number in range(8):
+        if _uses(blocks, number):
+            at, table = header[TABLES + number], tables[number * TABLE_SIZE :]
+            if not (at and build_table(file[at:], table)):
+                return False
+            if number < 4 and table[FIRST_FREE_CODE] + _DC_SIZES > 0xFFFF:  # no room for `_write_header`
+                return False
+    return True
+
+
+@kernel
+def _uses(blocks: np.ndarray, table: int) -> bool:
+    used = False
+    for block in range(len(blocks)):
+        used |= blocks[block, _DC_TABLE] == table or blocks[block, _AC_TABLE] == table
+    return used
+
+
+@kernel
+def _unstuff(coded: np.ndarray, out: np.ndarray) -> int:
+    """Copy up to the first marker other than a restart, without the zero that follows each 0xFF."""
+    at, size = 0, 0
+    while True:
+        plain = _copy_until_ff(coded[at:], out[size:])
+        at, size = at + plain, size + plain
+        if at + 1 >= len(coded) or not (coded[at + 1] == 0 or coded[at + 1] & 0xF8 == RST0):
+            return size
+        out[size], out[size + 1] = 0xFF, coded[at + 1]
+        at, size = at + 2, size + (2 if coded[at + 1] else 1)
+
+
+@kernel
+def _stuff(bits: np.ndarray, out: np.ndarray, size: int) -> int:
+    """Append to `size` bytes of `out`, with a zero after each 0xFF, and end the file. 0 if it is too long."""
+    at = 0
+    while size + len(bits) - at + 2 <= len(out):
+        plain = _copy_until_ff(bits[at:], out[size:])
+        at, size = at + plain + 1, size + plain + 2
+        out[size - 2], out[size - 1] = 0xFF, 0 if at <= len(bits) else EOI
+        if at > len(bits):
+            return size
+    return 0
+
+
+@kernel
+def _copy_until_ff(values: np.ndarray, out: np.ndarray) -> int:
+    at = 0
+    while at + 8 <= len(values):
+        word = load_word(np.int64(values.ctypes.data) + at)
+        if (~word - np.uint64(0x0101010101010101)) & word & np.uint64(0x8080808080808080):
+            break
+        store_word(np.int64(out.ctypes.data) + at, word)
+        at += 8
+    while at < len(values) and values[at] != 0xFF:
+        out[at] = values[at]
+        at += 1
+    return at
+
+
+@kernel
+def _copy_units(
+    coded: np.ndarray,
+    tables: np.ndarray,
+    blocks: np.ndarray,
+    units: np.ndarray,
+    interval: int,
+    out: np.ndarray,
+) -> int:
+    """Copy the units from `units[0]` to `units[1]` of the grid `units[2]`. Returns the bytes written, or 0.
+
+    A DC value is coded as a difference from the one before, so it is coded anew after each gap.
+    """
+    stream, target, end = np.int64(coded.ctypes.data), np.int64(out.ctypes.data), 8 * len(coded)
+    last_read, last_written = np.zeros(3, np.int64), np.zeros(3, np.int64)
+    position, copied, written, until_restart = 0, 0, 0, interval or -1
+    for y in range(units[2, 0]):  # also below the box, so that every crop of a damaged file fails
+        for x in range(units[2, 1]):
+            if until_restart == 0:
+                position = (position + 7 & -8) + 16
+                if peek(stream, position - 16) >> np.uint64(51) != np.uint64((0xFF00 | RST0) >> 3):
+                    return 0
+                last_read[0], last_read[1], last_read[2], until_restart = 0, 0, 0, interval
+                copied = position
+            until_restart -= 1
+            inside = units[0, 0] <= y < units[1, 0] and units[0, 1] <= x < units[1, 1]
+            for block in range(len(blocks)):
+                component, table = blocks[block, _COMPONENT], blocks[block, _DC_TABLE] * TABLE_SIZE
+                bits = peek(stream, position)
+                entry = read_symbol(tables, table, bits)
+                length, size = entry & 0xFF, entry >> 8
+                if entry == 0 or size >= _DC_SIZES:
+                    return 0
+                raw = np.int64(bits >> np.uint64(64 - length - size)) & (1 << size) - 1
+                value = last_read[component] + raw - ((1 << size) - 1 if 2 * raw < 1 << size else 0)
+                if inside:
+                    if last_written[component] != last_read[component]:
+                        written = _append_run(target, written, stream, copied, position)
+                        written = _append_dc(target, written, value - last_written[component], tables, table)
+                        copied = position + length + size
+                        if written < 0:
+                            return 0
+                    last_written[component] = value
+                last_read[component] = value
+                table, after_dc = blocks[block, _AC_TABLE] * TABLE_SIZE, bits << np.uint64(length + size)
+                position = skip_ac(tables, table, stream, position + length + size, after_dc)
+                if position < 0:
+                    return 0
+            if position > end or written + position - copied > end:
+                return 0
+            if inside and (x + 1 == units[1, 1] or until_restart == 0):
+                written = _append_run(target, written, stream, copied, position)
+                copied = position
+            elif not inside:
+                copied = position
+    _append(target, written, ~np.uint64(0))
+    return written + 7 >> 3
+
+
+@kernel
+def _append(target: int, written: int, bits: np.uint64) -> None:
+    """Write 56 left-aligned bits after the `written` ones. The next call overwrites those not wanted."""
+    place, kept = target + (written >> 3), np.uint64(written & 7)
+    store_word(place, load_word(place) & ~(~np.uint64(0) >> kept) | bits >> kept)
+
+
+@kernel
+def _append_run(target: int, written: int, stream: int, start: int, stop: int) -> int:
+    head = -written & 7  # bits up to a whole byte, after which no word needs to be read back
+    _append(target, written, peek(stream, start))
+    for offset in range(head, stop - start, 56):
+        store_word(target + (written + offset >> 3), peek(stream, start + offset))
+    return written + stop - start
+
+
+@kernel
+def _append_dc(target: int, written: int, difference: int, tables: np.ndarray, table: int) -> int:
+    """Code a difference with the 16-bit codes that `_write_header` adds. Returns -1 if it is too large."""
+    size = 0
+    while abs(difference) >> size:
+        size += 1
+    if size >= _DC_SIZES:
+        return -1
+    code = tables[table + FIRST_FREE_CODE] + size
+    raw = difference if difference >= 0 else difference + (1 << size) - 1
+    _append(target, written, np.uint64(code << size | raw) << np.uint64(48 - size))
+    return written + 16 + size
+
+
+@kernel
+def _write_header(
+    file: np.ndarray, header: np.ndarray, blocks: np.ndarray, height: int, width: int, out: np.ndarray
+) -> int:
+    """The file's segments, with the new size, no restarts, and a code for every size of DC difference."""
+    at = _put(out, np.int64(0), file[: header[SCAN]])
+    size = out[header[FRAME] + 5 :]
+    size[0], size[1], size[2], size[3] = height >> 8, height & 0xFF, width >> 8, width & 0xFF
+    at = _put(out, at, _NO_RESTARTS)
+    for number in range(4):
+        if _uses(blocks, number):
+            table, length = file[header[TABLES + number] :], 17
+            for code_length in range(1, 17):
+                length += table[code_length]
+            out[at], out[at + 1], out[at + 2], out[at + 3] = 0xFF, DHT, 0, 2 + length + _DC_SIZES
+            following = _put(out, _put(out, at + 4, table[:length]), _ALL_SIZES)
+            out[at + 4 + 16] += _DC_SIZES
+            at = following
+    return _put(out, at, file[header[SCAN] : header[SCAN] + 8 + 2 * header[COMPONENTS]])
+
+
+@kernel
+def _put(out: np.ndarray, at: int, values: np.ndarray) -> int:
+    rest = out[at:]
+    for i in range(len(values)):
+        rest[i] = values[i]
+    return at + len(values)
