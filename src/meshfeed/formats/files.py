@@ -34,6 +34,7 @@ class FileSource(Source):
         self._cache = IndexCache(request.index_dir)
         self._remote = not all(file.is_local for file in self.files)
         self._options = json.dumps(format.options(), sort_keys=True, default=str)
+        self._index_options = json.dumps(format.index_options(), sort_keys=True, default=str)
         self._companions = self._find_companions(files, request)
         self._indexes = self._load_indexes()
         self._offsets = offsets_of(np.array([index.count for index in self._indexes], np.int64))
@@ -54,7 +55,7 @@ class FileSource(Source):
     def _key(self, number: int) -> tuple[str, str]:
         file, format = self.files[number], self.format
         versions = [(part.size, part.version) for part in (file, self._companions[number]) if part]
-        return f"{format.name} {self._options} {file.url}", f"{format.index_version} {versions}"
+        return f"{format.name} {self._index_options} {file.url}", f"{format.index_version} {versions}"
 
     def _load_indexes(self) -> list[Index]:
         numbers = range(len(self.files))

@@ -75,6 +75,10 @@ class Format(ABC):
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.init}
         return {name: value for name, value in values.items() if value is not None}
 
+    def index_options(self) -> dict[str, Any]:
+        """The options that `index` depends on. Changing another scans no file again."""
+        return self.options()
+
     @classmethod
     def matches(cls, name: str) -> bool:
         """Whether a file name is of this format, in any letter case, compressed or with a shard number."""

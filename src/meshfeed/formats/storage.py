@@ -5,7 +5,7 @@ import io
 import os
 import re
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -105,7 +105,7 @@ class File:
             return open(self.url, "rb")
         return io.BufferedReader(_RemoteStream(self), buffer_size)
 
-    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
         step = _REQUEST_BYTES
         pieces = [(at, min(at + step, stop)) for start, stop in ranges for at in range(start, stop, step)]
         return stores.store_for(self.url, self.options).read(self.url, self.size, self.version, pieces)
@@ -159,19 +159,24 @@ def find_file(url: str, options: StorageOptions = None) -> File:
     return File(url, status.st_size, str(status.st_mtime_ns))
 
 
-def find_files(urls: Sequence[str], options: StorageOptions = None) -> list[File]:
-    """`find_file` for each, with remote ones looked up at once."""
+def find_files(
+    urls: Sequence[str],
+    options: StorageOptions = None,
+    find: Callable[[str, StorageOptions], Any] = find_file,
+) -> list[Any]:
+    """`find` for each, with remote ones looked up at once."""
     if not any(map(stores.is_url, urls)):
-        return [find_file(url) for url in urls]
-    with ThreadPoolExecutor(stores.CONCURRENT_REQUESTS) as pool:
-        return list(pool.map(lambda url: find_file(url, options), urls))
+        return [find(url, options) for url in urls]
+    first = find(urls[0], options)  # wrong credentials fail once, not hundreds of times
+    with ThreadPoolExecutor(stores.CONCURRENT_LOOKUPS) as pool:
+        return [first, *pool.map(lambda url: find(url, options), urls[1:])]
 
 
-def list_files(folder: str, options: StorageOptions = None) -> list[File]:
-    """All files at any depth below a folder, sorted by path. Names that start with a dot are left out."""
+def list_files(folder: str, options: StorageOptions = None, *, depth: int | None = None) -> list[File]:
+    """The files below a folder, sorted, less names that start with a dot. A store may stop at `depth`."""
     folder = folder.rstrip("/")
     if stores.is_url(folder):
-        found = stores.store_for(folder, options).list(folder)
+        found = stores.store_for(folder, options).list(folder, depth)
         files = [File(*entry, options) for entry in found if "/." not in entry[0][len(folder) :]]
     else:
         files = [find_file(path) for path in _walk(folder, ())]
@@ -189,7 +194,7 @@ def _walk(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
 
 def with_suffix(url: str, suffix: str) -> str:
     """The URL of the file beside `url` whose name ends in `suffix` instead."""
-    pattern = r"\.[^./?]*(?=\?|$)" if url.startswith(("http://", "https://")) else r"\.[^./]*$"
+    pattern = r"\.[^./?]*(?=\?|$)" if stores.is_web(url) else r"\.[^./]*$"
     return re.sub(pattern, suffix, url, count=1)
 
 

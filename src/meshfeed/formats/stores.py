@@ -1,25 +1,288 @@
 """Object stores and web servers through fsspec, with retries and with no secret in any message."""
 
+import functools
+import json
+import logging
+import os
+import random
 import re
-from typing import Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
-from meshfeed.core.errors import DataError
+import fsspec
+
+from meshfeed.core.errors import DataError, import_extra
 
 CONCURRENT_REQUESTS = 64
+CONCURRENT_LOOKUPS = 256
+ATTEMPTS = 12  # with the waits below, an outage of about two minutes passes
+FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.1, 45
+STALL_SECONDS = 20
+
+_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
+_VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
+_PASSING_STATUSES = (408, 429)  # and all from 500
+
+logger = logging.getLogger("meshfeed")
+T = TypeVar("T")
 
 
 def is_url(path: str) -> bool:
     return not path.startswith("/") and "://" in path
 
 
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
 def public(url: str) -> str:
     """A URL without its user, password and query string, which may hold a signature."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url) if is_url(url) else url
+    if not is_url(url):
+        return url
+    return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0] if is_web(url) else url)
 
 
 def changed(url: str) -> DataError:
-    return DataError(f"{public(url)} changed or was removed while it was being read.")
+    return DataError(
+        f"{public(url)} changed or was removed during the run. Restore it, or build the pipeline again."
+    )
 
 
-def store_for(url: str, options: Any) -> Any:
-    raise NotImplementedError
+class _Refusal(OSError):
+    """An answer that another attempt will not change."""
+
+
+class _Status(Exception):
+    def __init__(self, status: int, retry_after: str = "") -> None:
+        super().__init__(f"HTTP status {status}")
+        self.status, self.wait = status, int(retry_after) if retry_after.isdigit() else 0
+
+
+def _retry(url: str, request: Callable[[], T]) -> T:
+    """Make a request, again after a fault that may pass. The clients' own errors can quote secrets."""
+    for attempt in range(1, ATTEMPTS + 1):
+        try:
+            return request()
+        except (DataError, _Refusal, IsADirectoryError):
+            raise
+        except Exception as error:
+            failure, wait = _translate(url, error), getattr(error, "wait", 0)
+        if not isinstance(failure, ConnectionError) or attempt == ATTEMPTS:
+            break
+        wait = max(wait, FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1))
+        logger.log(logging.WARNING if attempt > 4 else logging.INFO, "%s Trying again.", failure)
+        time.sleep(min(wait, LONGEST_WAIT_SECONDS))
+    raise failure
+
+
+def _translate(url: str, error: Exception) -> OSError:
+    """An error that is safe to show. A `ConnectionError` is worth another attempt."""
+    status = getattr(error, "status", None) or getattr(error, "code", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)
+    status, kind = status if isinstance(status, int) else 0, type(error).__name__
+    if isinstance(error, FileNotFoundError) or status in (404, 410):
+        return FileNotFoundError(f"{public(url)} does not exist (404).")
+    denied = isinstance(error, PermissionError) or "Credentials" in kind or str(error).startswith("Forbidden")
+    if denied or status in (401, 403):
+        return PermissionError(
+            f"Access to {public(url)} is denied ({status or 403}, {kind}). Check the credentials, or pass "
+            "them in `storage_options`."
+        )
+    cause = f"HTTP status {status}" if status else kind
+    if getattr(error, "errno", None):
+        cause += f", {os.strerror(abs(error.errno))}"  # type: ignore[attr-defined]
+    lasting = isinstance(error, TypeError | ValueError | NotImplementedError) or "Certificate" in kind
+    if status not in _PASSING_STATUSES and status < 500 and (lasting or status >= 400):
+        return OSError(f"Cannot read {public(url)}: {cause}. Check the URL and `storage_options`.")
+    return ConnectionError(f"Cannot read {public(url)}: {cause}.")
+
+
+class Store:
+    """Any file system of fsspec. Its reads do not say which version they saw, so a look-up follows them."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        if protocol in _EXTRAS:
+            module, extra = _EXTRAS[protocol]
+            import_extra(module, extra=extra, purpose=f"Reading {protocol}:// URLs")
+        if protocol in ("s3", "s3a"):
+            tuning = {"max_pool_connections": CONCURRENT_LOOKUPS, "read_timeout": STALL_SECONDS}
+            options = {**options, "config_kwargs": tuning | options.get("config_kwargs", {})}
+        if protocol in ("gs", "gcs"):
+            options = {"requests_timeout": 3 * STALL_SECONDS, **options}
+        self.system = fsspec.filesystem(protocol, **{"use_listings_cache": False, **options})
+
+    def describe(self, url: str) -> tuple[int, str]:
+        """A file's size and version."""
+        info = _retry(url, lambda: self.system.info(url))
+        if info["type"] == "directory":
+            raise IsADirectoryError(f"{public(url)} is a folder, not a file.")
+        return info["size"], self._version(info)
+
+    def list(self, folder: str, depth: int | None) -> Sequence[tuple[str, int, str]]:
+        """The URL, size and version of each file below a folder."""
+        root = _retry(folder, lambda: self.system._strip_protocol(folder)).rstrip("/")
+        found = _retry(folder, lambda: self.system.find(folder, maxdepth=depth, detail=True))
+        return [
+            (folder + path[len(root) :], info["size"], self._version(info))
+            for path, info in found.items()
+            if info["type"] == "file" and not path.endswith("/")
+        ]
+
+    def _version(self, info: Mapping[str, Any]) -> str:
+        return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
+
+    def read(self, url: str, size: int, version: str, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        """Ranges of one version of a file, fetched at once."""
+
+        def read_range(bounds: tuple[int, int]) -> bytes:
+            data = self._request(url, size, version, *bounds)
+            if len(data) != bounds[1] - bounds[0]:
+                self._confirm(url, size, version)
+                raise ConnectionResetError
+            return data
+
+        try:
+            if len(ranges) == 1:
+                parts = [_retry(url, lambda: read_range(ranges[0]))]
+            else:
+                parts = list(_requests(os.getpid()).map(lambda r: _retry(url, lambda: read_range(r)), ranges))
+        except FileNotFoundError:
+            raise FileNotFoundError(f"{public(url)} was removed during the run (404).") from None
+        self._confirm(url, size, version)
+        return parts
+
+    def _request(self, url: str, size: int, version: str, start: int, stop: int) -> bytes:
+        try:
+            return self.system.cat_file(url, start=start, end=stop)
+        except OSError as error:
+            if "range" in str(error).lower():  # it lies past the end of a file that has shrunk
+                self._confirm(url, size, version)
+            raise
+
+    def _confirm(self, url: str, size: int, version: str) -> None:
+        if self.describe(url) != (size, version):
+            raise changed(url)
+
+
+class WebStore(Store):
+    """HTTP and HTTPS. Each answer shows the version that it comes from."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        import aiohttp
+
+        async def connect(**arguments: Any) -> aiohttp.ClientSession:
+            connector = aiohttp.TCPConnector(limit=CONCURRENT_LOOKUPS)
+            stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+            # The bytes must arrive as stored, even those of a .gz file served with a Content-Encoding.
+            defaults = {"connector": connector, "timeout": stall, "auto_decompress": False, "trust_env": True}
+            return aiohttp.ClientSession(**defaults | arguments)
+
+        headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
+        self.web = fsspec.filesystem("http", **{**options, "headers": headers, "get_client": connect})
+
+    def _address(self, url: str) -> Any:
+        from yarl import URL
+
+        return URL(url, encoded="?" in url)  # quoting a signed URL again would break its signature
+
+    def _get(self, url: str, start: int, stop: int, check: Callable[[int, str], None]) -> bytes:
+        """A range. `check` sees the size and the version before the body is read."""
+
+        async def inspect(response: Any) -> None:
+            headers, status = response.headers, response.status
+            try:
+                if status >= 400 and status != 416:
+                    raise _Status(status, headers.get("Retry-After", ""))
+                span = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+)", headers.get("Content-Range", ""))
+                size = int(span[2]) if span else 0 if status == 416 else response.content_length
+                tags = [step.headers.get("X-Linked-ETag") for step in (*response.history, response)]
+                version = next(filter(None, [*tags, headers.get("ETag"), headers.get("Last-Modified")]), "")
+                if size is None or (status == 200 and size > 1 and (start, stop) != (0, size)):
+                    raise _Refusal(f"The server of {public(url)} ignores range requests. Download the file.")
+                check(size, version.removeprefix("W/").strip('"'))
+                if status == 416 or (span and int(span[1]) != start):
+                    raise _Status(416)
+            except Exception:
+                response.release()
+                raise
+
+        return self.web.cat_file(self._address(url), start=start, end=stop, raise_for_status=inspect)
+
+    def describe(self, url: str) -> tuple[int, str]:
+        found: list[tuple[int, str]] = []
+
+        def request() -> None:  # a signed URL allows GET but not HEAD
+            try:
+                self._get(url, 0, 1, lambda size, version: found.append((size, version)))
+            except _Status as answer:
+                if answer.status != 416:  # an empty file has no byte 0
+                    raise
+
+        _retry(url, request)
+        return found[-1]
+
+    def list(self, folder: str, depth: int | None) -> Sequence[tuple[str, int, str]]:
+        raise ValueError(f"A web server cannot list {public(folder)}. Name its files, as in {{00..99}}.txt.")
+
+    def _request(self, url: str, size: int, version: str, start: int, stop: int) -> bytes:
+        def check(found_size: int, found_version: str) -> None:
+            if (found_size, found_version) != (size, version):
+                raise changed(url)
+
+        return self._get(url, start, stop, check)
+
+    def _confirm(self, url: str, size: int, version: str) -> None:
+        pass
+
+
+class HubStore(WebStore):
+    """The Hugging Face Hub: listed through its API, which has tight rate limits, and read as a website."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        from huggingface_hub import HfFileSystem
+        from huggingface_hub.utils import build_hf_headers
+
+        super().__init__(protocol, {"headers": build_hf_headers(token=options.get("token"))})
+        self.system = HfFileSystem(**options)
+
+    def _address(self, url: str) -> Any:
+        from huggingface_hub import hf_hub_url
+
+        path = self.system.resolve_path(url)
+        if not path.path_in_repo:
+            raise IsADirectoryError(f"{url} is a repository, not a file.")
+        where = {"repo_type": path.repo_type, "revision": path.revision, "endpoint": self.system.endpoint}
+        return hf_hub_url(path.repo_id, path.path_in_repo, **where)
+
+    def describe(self, url: str) -> tuple[int, str]:
+        try:
+            return super().describe(url)
+        except FileNotFoundError:  # a folder has no address
+            return Store.describe(self, url)
+
+    def list(self, folder: str, depth: int | None) -> Sequence[tuple[str, int, str]]:
+        self.system.invalidate_cache()
+        return Store.list(self, folder, depth)
+
+    def _version(self, info: Mapping[str, Any]) -> str:
+        return info["lfs"]["sha256"] if info.get("lfs") else info["blob_id"]  # what the ETag holds
+
+
+@functools.cache
+def _requests(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(CONCURRENT_REQUESTS, "meshfeed-store")
+
+
+_stores: dict[tuple[int, str, str], Store] = {}
+
+
+def store_for(url: str, options: Mapping[str, Any] | None) -> Store:
+    """This process's client for a URL."""
+    protocol = url.partition("://")[0]
+    key = os.getpid(), protocol, json.dumps(options, default=repr)
+    if key not in _stores:
+        kind = {"http": WebStore, "https": WebStore, "hf": HubStore}.get(protocol, Store)
+        _stores.setdefault(key, kind(protocol, options or {}))
+    return _stores[key]

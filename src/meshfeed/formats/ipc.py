@@ -1,0 +1,106 @@
+"""Arrow IPC files and streams. A run of record batches is a chunk."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.columns import Column
+from meshfeed.core.errors import DataError
+from meshfeed.formats.compression import check_unpacked_size
+from meshfeed.formats.index import Index
+from meshfeed.formats.storage import File
+from meshfeed.formats.tables import TableFormat, arrow_errors, schema_from_text, schema_to_text
+
+_FILE_MAGIC = b"ARROW1"
+_MESSAGE_MARK = b"\xff\xff\xff\xff"
+_END_OF_STREAM = _MESSAGE_MARK + bytes(4)
+_CHUNK_BYTES = 1 << 20  # smaller batches are grouped
+_MAP_BYTES = 256 << 10  # less is copied, so that a window of small files cannot use up the process's maps
+
+
+@dataclass(kw_only=True)
+class ArrowIpc(TableFormat):
+    """`bounds` holds the chunks' boundaries: batch numbers in a file, and byte offsets in a stream."""
+
+    name = "arrow"
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+
+    def index(self, file: File) -> Index:
+        head = file.read(0, 8)
+        if not head.startswith((_FILE_MAGIC, _MESSAGE_MARK)):
+            raise DataError(
+                f"{file} is not Arrow IPC: byte 0 starts {head!r}. Name its format with `format=`."
+            )
+        with arrow_errors(str(file)), _open(file) as stream:
+            if head.startswith(_FILE_MAGIC):
+                kind, reader = "file", pa.ipc.open_file(stream, options=_one_thread())
+                batches = ((reader.get_batch(n), n + 1) for n in range(reader.num_record_batches))
+                bounds, chunks = _group(file, 0, batches)
+            else:
+                kind, reader = "stream", pa.ipc.open_stream(stream, options=_one_thread())
+                bounds, chunks = _group(file, stream.tell(), ((batch, stream.tell()) for batch in reader))
+                if stream.tell() != file.size or file.read(max(bounds[-1], file.size - 8)) != _END_OF_STREAM:
+                    raise DataError(
+                        f"{file} does not end with one end-of-stream mark after byte {bounds[-1]}. "
+                        "It is truncated, or its writer was never closed."
+                    )
+                if reader.stats.num_dictionary_batches:  # each batch may depend on all before it
+                    kind, bounds, chunks = "whole", [0, file.size], [np.sum(chunks, axis=0).tolist()]
+                    check_unpacked_size(file, file.size, chunks[0][1])
+        meta = {"kind": kind, "schema": schema_to_text(reader.schema)}
+        return Index(
+            sum(rows for rows, _ in chunks), meta=meta, arrays={"bounds": np.array(bounds)}, chunks=chunks
+        )
+
+    def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
+        start, stop = index.take("bounds", np.array([chunk, chunk + 1])).tolist()
+        with arrow_errors(f"chunk {chunk} of {file}"):
+            if index.meta["kind"] == "file":
+                with _open(file) as stream:
+                    reader = pa.ipc.open_file(stream, options=_one_thread())
+                    batches = [reader.get_batch(number) for number in range(start, stop)]
+            elif index.meta["kind"] == "whole":
+                batches = list(pa.ipc.open_stream(_range(file, start, stop), options=_one_thread()))
+            else:
+                schema = schema_from_text(index.meta["schema"])
+                messages = pa.ipc.MessageReader.open_stream(_range(file, start, stop))
+                batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
+            return self.conform(pa.Table.from_batches(batches))
+
+
+def _one_thread() -> pa.ipc.IpcReadOptions:
+    return pa.ipc.IpcReadOptions(use_threads=False)
+
+
+def _open(file: File) -> pa.NativeFile:
+    """A map of its own, unlike `File.mapped`, leaves the process's memory along with the chunk."""
+    if not file.is_local:
+        return pa.PythonFile(file.open(64 << 10), mode="r")
+    file.check_unchanged()
+    return pa.memory_map(file.url) if file.size >= _MAP_BYTES else pa.BufferReader(file.read())
+
+
+def _range(file: File, start: int, stop: int) -> pa.Buffer:
+    if not file.is_local:
+        return pa.py_buffer(file.read(start, stop))
+    with _open(file) as stream:
+        stream.seek(start)
+        return stream.read_buffer(stop - start)
+
+
+def _group(
+    file: File, start: int, batches: Iterable[tuple[pa.RecordBatch, int]]
+) -> tuple[list[int], list[list[int]]]:
+    """The boundaries of chunks, and their rows and bytes, from each batch and the place after it."""
+    bounds, chunks = [start], list[list[int]]()
+    for batch, end in batches:
+        if not chunks or chunks[-1][1] >= _CHUNK_BYTES:
+            bounds.append(end)
+            chunks.append([0, 0])
+        batch.validate(full=True)  # `nbytes` follows offsets
+        bounds[-1] = end
+        chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + batch.nbytes]
+        check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(chunks[-1]))
+    return bounds, chunks

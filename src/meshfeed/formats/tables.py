@@ -1,0 +1,110 @@
+"""What Parquet, Arrow and JSON share: one schema for all files, however theirs have drifted."""
+
+import base64
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from meshfeed.core.arrow import from_arrow
+from meshfeed.core.columns import Struct
+from meshfeed.core.errors import DataError
+from meshfeed.formats.index import Index
+from meshfeed.formats.protocol import Format
+from meshfeed.formats.storage import File
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.remove_metadata().serialize()).decode()
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The type that holds the values of both, if there is one."""
+    if first == second:
+        return first
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    try:
+        wider = pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive")
+    except pa.ArrowException:
+        return None
+    turns_text_to_bytes = wider[0].type in (pa.binary(), pa.large_binary()) and any(
+        kind in (pa.string(), pa.large_string()) for kind in kinds
+    )
+    return None if turns_text_to_bytes else wider[0].type
+
+
+def distinct(files: Sequence[File], indexes: Sequence[Index], key: str) -> dict[str, File]:
+    """Each value of `meta[key]` with the first file that has it. Empty files count only if all are."""
+    pairs = list(zip(files, indexes, strict=True))
+    found: dict[str, File] = {}
+    for file, index in [pair for pair in pairs if pair[1].count] or pairs:
+        found.setdefault(index.meta[key], file)
+    return found
+
+
+def require_a_field(file: File, names: Sequence[str], wanted: Sequence[str]) -> None:
+    """A file may lack some fields, which read as None. One that lacks them all is the wrong file."""
+    if wanted and not set(names) & set(wanted):
+        raise DataError(
+            f"{file} has none of the columns {list(wanted)}. Its own are {list(names)}. "
+            "Name one of those in `columns`, or leave the file out."
+        )
+
+
+@contextlib.contextmanager
+def arrow_errors(what: str) -> Iterator[None]:
+    """Turn Arrow's complaints about data into a `DataError` that says where."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise  # the disk or the network failed, not the data
+        raise DataError(f"Cannot read {what}: {str(error).strip()}") from None
+
+
+@dataclass(kw_only=True)
+class TableFormat(Format):
+    """A format whose index has `meta["schema"]`."""
+
+    types: dict[str, pa.DataType] = field(default_factory=dict, init=False)
+
+    def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str]:
+        schemas = {file: schema_from_text(text) for text, file in distinct(files, indexes, "schema").items()}
+        names = list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
+        wanted = [name for name in self.columns or names if name in names]
+        origins: dict[str, File] = {}
+        for file, schema in schemas.items():
+            require_a_field(
+                file, schema.names, wanted if self.columns else next(iter(schemas.values())).names
+            )
+            for column in schema:
+                if column.name not in wanted:
+                    continue
+                if len(schema.get_all_field_indices(column.name)) > 1:
+                    raise DataError(f"{file} has two columns named {column.name!r}. Omit it from `columns`.")
+                known = self.types.get(column.name, column.type)
+                if (wider := wider_type(known, column.type)) is None:
+                    raise DataError(
+                        f"Column {column.name!r} is {column.type} in {file}, but {known} in "
+                        f"{origins[column.name]}. Omit it from `columns`, or read the files separately."
+                    )
+                if wider != self.types.get(column.name):
+                    self.types[column.name], origins[column.name] = wider, file
+        return names
+
+    def conform(self, table: pa.Table) -> Struct:
+        """A file's rows with the fields and types of all files."""
+        present, fields = set(table.column_names), {}
+        for name, kind in self.types.items():
+            values = table[name] if name in present else pa.nulls(len(table), kind)
+            try:
+                values.validate(full=True)  # kernels trust offsets and UTF-8 from here on
+                fields[name] = from_arrow(values if values.type == kind else values.cast(kind))
+            except pa.ArrowException as error:
+                raise pa.ArrowInvalid(f"column {name!r} is not valid as {kind}: {error}") from None
+        return Struct(fields)
