@@ -1,0 +1,119 @@
+"""ArrayRecord files, through the `array_record` package."""
+
+import contextlib
+import functools
+import os
+import re
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.arrow import from_arrow
+from meshfeed.core.columns import Bytes, Column
+from meshfeed.core.errors import DataError, import_extra
+from meshfeed.core.hashing import digest
+from meshfeed.formats.compression import pieces
+from meshfeed.formats.index import Index, cache_folder
+from meshfeed.formats.record_format import RecordFormat
+from meshfeed.formats.storage import File
+
+LARGEST_ADDRESSABLE_GROUP = 16  # reading one record decompresses its whole group
+_CHUNK_BYTES = 4 << 20
+_OPEN_FILES = 256  # each holds a descriptor, of which a process often has 1,024
+_SAMPLE_STEP = 32
+
+
+@dataclass(kw_only=True)
+class ArrayRecord(RecordFormat):
+    """Addressable, unless its records were compressed in large groups."""
+
+    name = "array_record"
+    suffixes = (".array_record", ".arrayrecord", ".array-record")
+
+    def index(self, file: File) -> Index:
+        with _reading(file, "its index") as reader:
+            count, options = reader.num_records(), reader.writer_options_string() or ""
+        group = int(found[1]) if (found := re.search(r"group_size:(\d+)", options)) else 1
+        if group <= LARGEST_ADDRESSABLE_GROUP or not count:
+            return Index(count)
+        # The file does not record sizes, so the first records stand for all.
+        first = _read(file, np.arange(min(count, _SAMPLE_STEP * 8)))
+        row_bytes = first.nbytes // len(first)
+        step = group * max(1, _CHUNK_BYTES // (group * row_bytes))
+        counts = np.diff([*range(0, count, step), count]).tolist()
+        return Index(count, meta={"step": step}, chunks=[(rows, rows * row_bytes) for rows in counts])
+
+    def read_first(self, file: File, index: Index, count: int, size: int) -> Bytes:
+        first = _read(file, np.arange(min(count, _SAMPLE_STEP)))
+        return _read(file, np.arange(max(1, min(count, size * len(first) // first.nbytes))))
+
+    def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
+        return _read(file, rows)
+
+    def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
+        start = chunk * index.meta["step"]
+        return _read(file, np.arange(start, min(index.count, start + index.meta["step"])))
+
+
+def _read(file: File, rows: np.ndarray) -> Bytes:
+    place = f"record {rows[0]}" if len(rows) == 1 else f"one of the records from {rows.min()} to {rows.max()}"
+    with _reading(file, place) as reader:
+        records = from_arrow(pa.array(reader.read(rows.tolist()), pa.large_binary()))
+    assert isinstance(records, Bytes)
+    return records
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _idle_readers(file: File) -> list[Any]:
+    return []
+
+
+@contextlib.contextmanager
+def _reading(file: File, place: str) -> Iterator[Any]:
+    """A reader for this thread alone, since they are not thread-safe. One that fails is not used again."""
+    package = import_extra(
+        "array_record.python.array_record_module", extra="array-record", purpose="Reading ArrayRecord files"
+    )
+    path, idle = _local_path(file), _idle_readers(file)
+    try:
+        try:
+            reader = idle.pop()
+        except IndexError:
+            reader = package.ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0", 1 << 15)
+        if not reader.ok():
+            reader.close()  # this raises the cause
+        yield reader
+    except RuntimeError as error:
+        raise DataError(
+            f"Cannot read {place} of {file}, which is truncated, corrupt or no ArrayRecord file: {error}"
+        ) from None
+    if len(idle) < 2:
+        idle.append(reader)
+
+
+def _local_path(file: File) -> str:
+    """The package opens only paths, so a remote file is copied to the cache folder once."""
+    if file.is_local:
+        file.check_unchanged()
+        return file.url
+    path = cache_folder() / "copies" / f"{digest(str(file), file.size, file.version)}.array_record"
+    with _copy_lock(file):
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+            try:
+                with scratch.open("xb") as stream:
+                    stream.writelines(pieces(file, None, 64 << 20))
+                scratch.replace(path)
+            finally:
+                scratch.unlink(missing_ok=True)
+    return str(path)
+
+
+@functools.cache
+def _copy_lock(file: File) -> threading.Lock:
+    return threading.Lock()

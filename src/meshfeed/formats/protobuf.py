@@ -1,0 +1,187 @@
+"""Protobuf's wire format, for many messages at once. A message is a span of one uint8 buffer."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import DTypeLike
+
+from meshfeed.core.columns import offsets_of
+from meshfeed.core.kernels import copy_runs, kernel
+from meshfeed.core.memory import allocate
+from meshfeed.formats.instructions import bytes_below_128, count_ones, load_word, trailing_zeros
+from meshfeed.formats.protocol import RowError
+
+VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
+MALFORMED = -1
+_OVERREAD = 72  # the fast loops look this far past a run, so the buffer's last runs take the slow ones
+
+
+def refuse(faults: np.ndarray, cause: str | Callable[[int], str], rows: np.ndarray | None = None) -> None:
+    """Raise `RowError` for the first true item of `faults`. `rows` gives each item's row."""
+    if faults.any():
+        item = int(faults.argmax())
+        raise RowError(item if rows is None else rows[item], cause if isinstance(cause, str) else cause(item))
+
+
+class Spans(NamedTuple):
+    """Pieces of a buffer, ordered by the row that each belongs to."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def where(self, chosen: np.ndarray) -> "Spans":
+        return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen])
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part of a kernel that is too small to be worth a call."""
+    return numba.njit(forceinline=True, error_model="numpy")(function)
+
+
+def collect(loop: Callable[..., int], columns: int, guess: int, *args: Any) -> np.ndarray:
+    """Run a kernel that fills a table of unknown length, and returns the length that it needs."""
+    table = np.empty((columns, guess), np.int64)
+    if (needed := loop(table, *args)) > guess:
+        return collect(loop, columns, needed, *args)
+    return table[:, :needed]
+
+
+@inlined
+def read_varint(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
+    """A varint and the position after it, which is beyond `stop` if the varint is cut off or too long."""
+    value = shift = 0
+    while at < stop and shift < 70:
+        byte = np.int64(data[np.uint64(at)])
+        value |= (byte & 127) << shift
+        at += 1
+        shift += 7
+        if byte < 128:
+            return value, at
+    return 0, stop + 1
+
+
+@inlined
+def read_field(data: np.ndarray, at: int, stop: int) -> tuple[int, int, int]:
+    """The tag of the field at `at`, or `MALFORMED`, and where its value starts and stops."""
+    tag, start = read_varint(data, at, stop)
+    wire, size = tag & 7, -1
+    if wire == DELIMITED:
+        size, start = read_varint(data, start, stop)
+    elif wire == VARINT:
+        size = read_varint(data, start, stop)[1] - start
+    elif wire == FIXED32:
+        size = 4
+    elif wire == FIXED64:
+        size = 8
+    if tag < 8 or size < 0 or size > stop - start:
+        return MALFORMED, stop, stop
+    return tag, start, start + size
+
+
+def split_fields(data: np.ndarray, messages: Spans, cause: str) -> tuple[np.ndarray, Spans]:
+    """The tag and value of every field of the messages. `cause` describes a malformed message."""
+    tags, *spans = collect(_split_fields, 4, 4 * len(messages.rows), data, *messages)
+    fields = Spans(*spans)
+    refuse(tags == MALFORMED, cause, fields.rows)
+    return tags, fields
+
+
+@kernel
+def _split_fields(
+    table: np.ndarray, data: np.ndarray, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+) -> int:
+    found = 0
+    for message in range(len(rows)):
+        at = starts[message]
+        while at < stops[message]:
+            tag, start, at = read_field(data, at, stops[message])
+            if found < table.shape[1]:
+                table[0, found], table[1, found] = tag, rows[message]
+                table[2, found], table[3, found] = start, at
+            found += 1
+    return found
+
+
+def counts_by_row(rows: np.ndarray, counts: np.ndarray, total: int) -> np.ndarray:
+    """Add up the counts of each of `total` rows."""
+    return np.bincount(rows, counts, total).astype(np.int64)
+
+
+def read_fixed(data: np.ndarray, runs: Spans, dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray]:
+    """The values of runs of fixed-size numbers, end to end, and how many each run holds."""
+    sizes, width = runs.stops - runs.starts, np.dtype(dtype).itemsize
+    refuse(sizes % width != 0, f"a list of {np.dtype(dtype)} stops in the middle of a value", runs.rows)
+    offsets = offsets_of(sizes)
+    values = allocate((int(offsets[-1]),), np.uint8)
+    copy_runs(data, runs.starts, sizes, values, offsets[:-1])
+    return values.view(dtype), sizes // width
+
+
+def read_varints(data: np.ndarray, runs: Spans) -> tuple[np.ndarray, np.ndarray]:
+    """The values of runs of varints, end to end as int64, and how many each run holds."""
+    counts = _count_varints(data, runs.starts, runs.stops)
+    values = allocate((int(counts.sum()),), np.int64)
+    if (bad := _decode_varints(data, runs.starts, runs.stops, counts, values)) >= 0:
+        raise RowError(runs.rows[bad], "an integer is cut off or takes more than 10 bytes")
+    return values, counts
+
+
+@inlined
+def _varint_ends(data: np.ndarray, at: int, stop: int) -> int:
+    ends = bytes_below_128(data, at)
+    return ends if stop - at >= 64 else ends & ((1 << (stop - at)) - 1)
+
+
+@kernel
+def _count_varints(data: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    counts = np.empty_like(starts)
+    for run in range(len(starts)):
+        start, stop, count = starts[run], stops[run], 0
+        if stop + _OVERREAD <= len(data):
+            for at in range(start, stop, 64):
+                count += count_ones(_varint_ends(data, at, stop))
+        else:
+            for at in range(start, stop):
+                count += data[at] < 128
+        counts[run] = count
+    return counts
+
+
+@kernel
+def _decode_varints(
+    data: np.ndarray, starts: np.ndarray, stops: np.ndarray, counts: np.ndarray, values: np.ndarray
+) -> int:
+    """Return the first bad run, or -1."""
+    first = 0
+    for run in range(len(starts)):
+        start, stop, last = starts[run], stops[run], first + counts[run]
+        slow = counts[run] < 8 or stop + _OVERREAD > len(data) or data[stop - 1] >= 128
+        if not slow:
+            # Lengths vary at random, so a branch on each byte would be mispredicted. Instead, copy the
+            # word at each varint's start, then trim and squeeze all the words in a loop that vectorises.
+            at, place = start, first
+            for base in range(start, stop, 64):
+                ends = _varint_ends(data, base, stop)
+                while ends and place < last:
+                    values[np.uint64(place)] = load_word(data, at)
+                    at = base + trailing_zeros(ends) + 1
+                    ends &= ends - 1
+                    place += 1
+            for place in range(first, last):
+                word = values[np.uint64(place)]
+                ends = ~word & ~0x7F7F7F7F7F7F7F7F
+                slow |= ends == 0  # more than 8 bytes, as for any negative number
+                word &= ends ^ (ends - 1)
+                word = (word & 0x007F007F007F007F) | (word & 0x7F007F007F007F00) >> 1
+                word = (word & 0x00003FFF00003FFF) | (word & 0x3FFF00003FFF0000) >> 2
+                values[np.uint64(place)] = (word & 0x0FFFFFFF) | (word & 0x0FFFFFFF00000000) >> 4
+        if slow:
+            for place in range(first, last):
+                values[place], start = read_varint(data, start, stop)
+            if start != stop:
+                return run
+        first = last
+    return -1
