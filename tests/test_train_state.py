@@ -174,12 +174,19 @@ def test_factored_moments_are_replicated():
     assert moments.v_row["w"].sharding.spec == moments.v_row["b"].sharding.spec == P()
 
 
-def test_an_explicit_sharding_in_init_fn_is_kept():
+@pytest.mark.parametrize(
+    ("kind", "create"),
+    [
+        (AxisType.Explicit, lambda: jnp.ones((8, 16), out_sharding=KERNEL)),
+        (AxisType.Auto, lambda: jax.lax.with_sharding_constraint(jnp.ones((8, 16)), KERNEL)),
+    ],
+)
+def test_a_sharding_given_in_init_fn_is_kept(kind, create):
     def init_fn():
-        params = {"w": jnp.ones((8, 16), out_sharding=KERNEL)}
+        params = {"w": create()}
         return params, optax.adam(0.1).init(params)
 
-    params, (moments, _) = mf.init_state(init_fn, make_mesh(AxisType.Explicit), [])
+    params, (moments, _) = mf.init_state(init_fn, make_mesh(kind), [])
     assert params["w"].sharding.spec == moments.mu["w"].sharding.spec == KERNEL
 
 

@@ -30,7 +30,7 @@ class Leaf:
     keys: tuple[Any, ...]
     shape: tuple[int, ...]
     names: Names | None
-    explicit_spec: PartitionSpec  # the sharding in its type, on a mesh with explicit axes
+    given_spec: PartitionSpec  # the sharding that `init_fn` itself gave it
 
     @property
     def path(self) -> str:
@@ -125,7 +125,7 @@ def _own_spec(leaf: Leaf, rules: Sequence[Rule]) -> PartitionSpec | None:
         if isinstance(spec, PartitionSpec) and _matches(leaf, pattern):
             return spec
     if leaf.names is None:
-        return leaf.explicit_spec if any(leaf.explicit_spec) else None
+        return leaf.given_spec if any(leaf.given_spec) else None
 
     from flax.linen import logical_to_mesh_axes
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -105,7 +105,17 @@ class _Trace:
         self.mesh = mesh
         self.arrays_of = arrays_of
         with _context(mesh, rules):
-            self.arrays = jax.eval_shape(arrays_of)
+            program, self.arrays = jax.make_jaxpr(arrays_of, return_shape=True)()
+        # With automatic axes a constraint is no part of an array's type, so only the program shows it.
+        constraints = {
+            id(equation.outvars[0]): equation.params["sharding"]
+            for equation in program.jaxpr.eqns
+            if equation.primitive.name == "sharding_constraint"
+        }
+        for index, output in enumerate(program.jaxpr.outvars):
+            if isinstance(sharding := constraints.get(id(output)), NamedSharding):
+                axes = [None if axis is PartitionSpec.UNCONSTRAINED else axis for axis in sharding.spec]
+                self.leaves[index] = replace(self.leaves[index], given_spec=PartitionSpec(*axes))
 
     def _flatten(self, tree: Any) -> list[jax.Array]:
         nodes = jax.tree.leaves(tree, is_leaf=_has_metadata)
