@@ -25,6 +25,7 @@ LARGEST_ADDRESSABLE_GROUP = 16  # reading one record decompresses its whole grou
 _CHUNK_BYTES = 4 << 20
 _OPEN_FILES = 256  # each holds a descriptor, of which a process often has 1,024
 _SAMPLE_STEP = 32
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 
 
 @dataclass(kw_only=True)
@@ -78,12 +79,11 @@ def _reading(file: File, place: str) -> Iterator[Any]:
     package = import_extra(
         "array_record.python.array_record_module", extra="array-record", purpose="Reading ArrayRecord files"
     )
-    path, idle = _local_path(file), _idle_readers(file)
+    path, idle, reader = _local_path(file), _idle_readers(file), None
+    with contextlib.suppress(IndexError):
+        reader = idle.pop()
     try:
-        try:
-            reader = idle.pop()
-        except IndexError:
-            reader = package.ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0", 1 << 15)
+        reader = reader or package.ArrayRecordReader(path, _RANDOM_ACCESS, file_reader_buffer_size=1 << 15)
         if not reader.ok():
             reader.close()  # this raises the cause
         yield reader

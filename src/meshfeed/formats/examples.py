@@ -103,7 +103,7 @@ class Field:
                 counts != width,
                 lambda i: (
                     f"its feature {name!r} has {counts[i]} values, but had {width} throughout the first "
-                    f"{SAMPLED_RECORDS:,} records. To read it as a list of any length, pass `lists=[{name!r}]`"
+                    f"{SAMPLED_RECORDS:,} records. For a list of any length, pass `lists=[{name!r}]`"
                 ),
                 features.rows,
             )

@@ -45,7 +45,7 @@ class ImageFolder(Layout):
         if not files:
             raise FileNotFoundError(f"No file in {stores.public(selection.folder or '')} ends in {SUFFIXES}.")
         shown = [str(file) for file in files]
-        root = stores.public(selection.folder or "") or os.path.commonprefix(shown).rpartition("/")[0]
+        root = stores.public(selection.folder or "") or _common_folder(shown)
         paths = [name[len(root) + 1 :] for name in shown]
         tops = {_folder_of(path) for path in paths}
         chosen = list(range(len(files)))
@@ -64,6 +64,10 @@ class ImageFolder(Layout):
                 'it, or pass `columns=["image"]`.'
             )
         return ImageFiles([files[i] for i in chosen], [paths[i] for i in chosen], labels, request)
+
+
+def _common_folder(urls: list[str]) -> str:
+    return os.path.commonprefix(urls).rpartition("/")[0]  # noqa: RUF071  # `commonpath` would mangle URLs
 
 
 def _folder_of(path: str) -> str:
@@ -86,7 +90,7 @@ class ImageFiles(Source):
         if self._sizes.max() > MAX_RECORD_BYTES:
             largest = files[self._sizes.argmax()]
             raise DataError(f"{largest} is larger than the limit of {MAX_RECORD_BYTES >> 30} GiB an image.")
-        self._prefix = os.path.commonprefix([file.url for file in files])
+        self._prefix = _common_folder([file.url for file in files])
         self._rests = pa.array([os.fsencode(f.url[len(self._prefix) :]) for f in files], pa.large_binary())
         self._versions = pa.array([file.version for file in files], pa.large_string())
         self._identity = _digest(paths, self._sizes.tolist(), self._labels.tolist())

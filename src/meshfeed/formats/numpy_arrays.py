@@ -144,10 +144,11 @@ def _headers(index: Index) -> dict[str, ArrayHeader]:
 
 def _row_types(index: Index) -> dict[str, str]:
     """What must agree between files. The width of strings and the byte order need not."""
-    return {
-        name: f"{h.dtype.type.__name__ if h.dtype.kind in 'SU' else h.dtype.newbyteorder('=')}{list(h.shape[1:])}"
-        for name, h in _headers(index).items()
-    }
+    types = {}
+    for name, header in _headers(index).items():
+        dtype = {"S": "bytes", "U": "str"}.get(header.dtype.kind) or header.dtype.newbyteorder("=")
+        types[name] = f"{dtype}{list(header.shape[1:])}"
+    return types
 
 
 def _take(file: File, header: ArrayHeader, rows: np.ndarray) -> Column:

@@ -20,10 +20,15 @@ def list_members(file: File, codec: str | None) -> Iterator[tarfile.TarInfo]:
         try:
             with tarfile.TarFile(fileobj=stream, encoding="utf-8", errors="replace") as archive:
                 while member := archive.next():
-                    if member.islnk() or member.issparse() or not 0 <= member.size <= MAX_RECORD_BYTES:
+                    if (
+                        member.islnk()
+                        or member.issym()
+                        or member.issparse()
+                        or not 0 <= member.size <= MAX_RECORD_BYTES
+                    ):
                         raise DataError(
-                            f"Cannot read {member.name!r} in {file} (at {unit} {position}): it must be stored "
-                            f"whole, not sparse or as a hard link, and take at most {MAX_RECORD_BYTES >> 30} GiB."
+                            f"Cannot read {member.name!r} in {file} (at {unit} {position}): it must be "
+                            f"stored whole, not sparse or as a link, in at most {MAX_RECORD_BYTES >> 30} GiB."
                         )
                     if member.isfile():
                         yield member
@@ -32,7 +37,7 @@ def list_members(file: File, codec: str | None) -> Iterator[tarfile.TarInfo]:
         except DataError:
             raise
         except (tarfile.TarError, ValueError, IndexError, RecursionError) as error:
-            cause = f"{error}"
+            cause = str(error)
         else:
             cause = _check_ending(stream, position)
     if cause:

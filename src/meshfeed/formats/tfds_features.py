@@ -99,7 +99,7 @@ class Leaf:
 
     @property
     def _misfit(self) -> str:
-        return f"its feature {self.name!r} does not fit the shape {[*self.lengths, *self.shape]} of features.json"
+        return f"its feature {self.name!r} does not fit the declared shape {[*self.lengths, *self.shape]}"
 
     def _refuse_counts(self, faults: np.ndarray, counts: np.ndarray) -> None:
         refuse(faults, lambda row: f"{self._misfit}: it has {counts[row]:,} values")

@@ -107,7 +107,7 @@ def _scan(file: File, codec: str | None) -> Generator[tuple[bytes, np.ndarray], 
     if position != done:
         record, start = (count, position) if position < done else (count - 1, last_start)
         raise DataError(
-            f"Cannot read record {record} of {file} (at {unit} {start}): the file is truncated at {unit} {done}"
+            f"Cannot read record {record} of {file} (at {unit} {start}): the file is truncated at {done}"
         )
 
 
@@ -125,7 +125,7 @@ def _stored_checksum(data: np.ndarray, stop: int) -> int:
 
 @kernel
 def _walk(data: np.ndarray, at: int) -> tuple[np.ndarray, int]:
-    """Follow the lengths from `at` while whole headers remain. Return where the records end, and any fault."""
+    """Follow the lengths from `at` while whole headers remain. Return the records' ends, and any fault."""
     stops, count, fault = np.empty(len(data) // _FRAME + 1, np.int64), 0, 0
     while at + _HEADER <= len(data) and not fault:
         length = load_word(data, at)
