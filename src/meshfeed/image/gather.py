@@ -26,8 +26,8 @@ def gather(column: Column, channels: int, failures: dict[int, str]) -> Iterator[
         column = inner
     if _is_binary(column):
         yield from _from_files(as_bytes(column, "image"), np.arange(len(column)), channels, failures)
-    elif isinstance(column, Dense):
-        stack = column.values.reshape(len(column), *_as_pixels(np.asarray(column.values[0])).shape)
+    elif isinstance(column, Dense) and column.values.ndim > 1:
+        stack = column.values.reshape(len(column), *_as_pixels(column.values[0]).shape)
         yield Pixels.of_stack(pillow.with_channels(stack, channels))
     else:
         yield from _from_objects(column.rows(), channels, failures)
@@ -106,7 +106,7 @@ def _read_path(path: Any) -> bytes | None:
 def _as_pixels(array: np.ndarray) -> np.ndarray:
     pixels = array[..., None] if array.ndim == 2 else array
     if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
-        raise _no_image(array if array.ndim else array.item())
+        raise _no_image(array)
     return pixels
 
 

@@ -6,8 +6,7 @@ bits of a symbol count the raw bits after its code, and the high four count the 
 
 import numpy as np
 
-from meshfeed.core.kernels import kernel
-from meshfeed.image.instructions import load_word
+from meshfeed.image.instructions import inlined, load_word, routine, shorts_at
 
 PEEK = 12  # bits that one look-up sees
 
@@ -16,7 +15,7 @@ PEEK = 12  # bits that one look-up sees
 _BITS, _PASSED = 63, 6
 _LONG_CODE, _END_OF_BLOCK = 256, 512
 
-# A table is one uint16 array with these parts.
+# A table is one uint16 array with these parts. The functions that read a stream take its address.
 STRIDES = 1 << PEEK  # for n bits seen, at 2**n + bits: the stride over all symbols whose codes they hold
 SYMBOLS = 2 << PEEK  # by the next PEEK bits: symbol << 8 | length of its code, or 0 for a longer code
 LONG_SYMBOLS = 3 << PEEK  # pairs of a longer code, left-aligned in 16 bits, and its SYMBOLS entry
@@ -24,7 +23,7 @@ FIRST_FREE_CODE = LONG_SYMBOLS + 2 * 257  # of 16 bits; all later ones are free 
 TABLE_SIZE = FIRST_FREE_CODE + 1
 
 
-@kernel
+@routine
 def build_table(definition: np.ndarray, table: np.ndarray) -> bool:
     """Fill `table` from a definition: its class and number, 16 counts, and the symbols. False if invalid."""
     is_ac = definition[0] >> 4
@@ -42,7 +41,7 @@ def build_table(definition: np.ndarray, table: np.ndarray) -> bool:
                 table[LONG_SYMBOLS + 2 * long_codes], table[LONG_SYMBOLS + 2 * long_codes + 1] = code, entry
                 long_codes += 1
             code, taken = following, taken + 1
-    _fill(table[SYMBOLS + (code >> 16 - PEEK) : LONG_SYMBOLS], np.int64(0))
+    _fill(table[SYMBOLS + (code >> 16 - PEEK) : LONG_SYMBOLS], 0)
     for unused in range(long_codes, 257):
         table[LONG_SYMBOLS + 2 * unused], table[LONG_SYMBOLS + 2 * unused + 1] = code, 0
     table[FIRST_FREE_CODE] = code
@@ -51,15 +50,15 @@ def build_table(definition: np.ndarray, table: np.ndarray) -> bool:
     return True
 
 
-@kernel
+@routine
 def _build_strides(table: np.ndarray) -> None:
     """A stride for n bits is that of their first symbol, plus the one for the bits left after it."""
-    _fill(table[:SYMBOLS], np.int64(0))
+    _fill(table[:SYMBOLS], 0)
     for seen in range(1, PEEK + 1):
         bits = 0
         while bits < 1 << seen:
             entry = table[SYMBOLS + (bits << PEEK - seen)]
-            length, stride = entry & 0xFF, _stride(np.int64(entry))
+            length, stride = entry & 0xFF, _stride(entry)
             if not 0 < length <= seen:
                 break
             first, count, left = (1 << seen) + bits, 1 << seen - length, seen - (stride & _BITS)
@@ -71,47 +70,48 @@ def _build_strides(table: np.ndarray) -> None:
                     for i in range(1 << left):
                         out[i] = stride + rest[i]
             bits += count
-    _fill(table[STRIDES + bits : 2 * STRIDES], np.int64(_LONG_CODE << _PASSED))
+    _fill(table[STRIDES + bits : 2 * STRIDES], _LONG_CODE << _PASSED)
 
 
-@kernel
+@routine
 def _fill(values: np.ndarray, value: int) -> None:
     for i in range(len(values)):
         values[i] = value
 
 
-@kernel
+@inlined
 def _stride(entry: int) -> int:
     zeros, raw_bits = entry >> 12, entry >> 8 & 15
     passed = zeros + 1 if raw_bits or zeros == 15 else _END_OF_BLOCK
     return passed << _PASSED | (entry & 0xFF) + raw_bits
 
 
-@kernel
+@inlined
 def peek(stream: int, position: int) -> np.uint64:
     """At least 57 bits from a bit position of the stream at an address, left-aligned."""
     return load_word(stream + (position >> 3)) << np.uint64(position & 7)
 
 
-@kernel
-def read_symbol(tables: np.ndarray, table: int, bits: np.uint64) -> int:
+@inlined
+def read_symbol(table: int, bits: np.uint64) -> int:
     """Symbol << 8 | length for the code that `bits` begin with, or 0 if there is no such code."""
-    entry = tables[np.uint64(table + SYMBOLS) + (bits >> np.uint64(64 - PEEK))]
+    entries = shorts_at(table)
+    entry = entries[SYMBOLS + np.int64(bits >> np.uint64(64 - PEEK))]
     if entry == 0:
-        at = table + LONG_SYMBOLS
-        while tables[at + 1] and tables[at + 2] <= bits >> np.uint64(48):
+        at = LONG_SYMBOLS
+        while entries[at + 1] and entries[at + 2] <= bits >> np.uint64(48):
             at += 2
-        entry = tables[at + 1]
+        entry = entries[at + 1]
     return np.int64(entry)
 
 
-@kernel
-def skip_ac(tables: np.ndarray, table: int, stream: int, position: int, bits: np.uint64) -> int:
+@inlined
+def skip_ac(table: int, stream: int, position: int, bits: np.uint64) -> int:
     """The position after a block's AC symbols, or -1. `bits` holds at least PEEK bits from `position`."""
-    strides, coefficient = np.uint64(table + STRIDES), 1
+    strides, coefficient = shorts_at(table + 2 * STRIDES), 1
     while True:
         while True:
-            stride = np.int64(tables[strides + (bits >> np.uint64(64 - PEEK))])
+            stride = np.int64(strides[bits >> np.uint64(64 - PEEK)])
             bits = peek(stream, position) << np.uint64(stride & _BITS)  # loads while the look-up does
             position += stride & _BITS
             coefficient += stride >> _PASSED
@@ -122,7 +122,7 @@ def skip_ac(tables: np.ndarray, table: int, stream: int, position: int, bits: np
         # That was a long code, or a stride that ran into the next block: take one symbol instead.
         position -= stride & _BITS
         coefficient -= stride >> _PASSED
-        entry = read_symbol(tables, table, peek(stream, position))
+        entry = read_symbol(table, peek(stream, position))
         if entry == 0:
             return -1
         position += _stride(entry) & _BITS

@@ -5,12 +5,18 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic, models, register_jitable, register_model
+
+# For functions that only kernels call. They compile faster than kernels do, and are cached with their caller.
+routine = register_jitable(error_model="numpy")
+inlined = register_jitable(error_model="numpy", forceinline=True)
+instruction: Any = intrinsic  # callers leave out the first parameter, which Numba fills
 
 LANES = 16
-_BYTE, _INT, _WORD, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_BYTE, _SHORT, _INT, _WORD, _FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 _FLOATS, _INTS, _BYTES = (ir.VectorType(kind, LANES) for kind in (_FLOAT, _INT, _BYTE))
 
 
@@ -51,31 +57,43 @@ def _four_rows(builder: Any, address: Any, stride: Any) -> list[Any]:
     return [builder.add(address, builder.mul(stride, _WORD(row))) for row in range(4)]
 
 
-@intrinsic
+@inlined
+def address_of(array: np.ndarray) -> Any:
+    """Signed, because Numba adds a signed and an unsigned integer as floats."""
+    return np.int64(array.ctypes.data)
+
+
+@instruction
 def bytes_at(typing: Any, address: Any) -> Any:
     """A pointer to index bytes with."""
     return types.CPointer(types.uint8)(types.int64), lambda _, b, __, args: _pointer(b, args[0], _BYTE)
 
 
-@intrinsic
+@instruction
+def shorts_at(typing: Any, address: Any) -> Any:
+    """A pointer to index uint16s with. Unlike an array, it costs a hot loop no reference counting."""
+    return types.CPointer(types.uint16)(types.int64), lambda _, b, __, args: _pointer(b, args[0], _SHORT)
+
+
+@instruction
 def load_word(typing: Any, address: Any) -> Any:
     """Eight bytes, with the first as the most significant."""
     return types.uint64(types.int64), lambda _, b, __, args: b.bswap(_load(b, args[0], _WORD))
 
 
-@intrinsic
+@instruction
 def store_word(typing: Any, address: Any, word: Any) -> Any:
     """The reverse of `load_word`."""
     return types.void(types.int64, types.uint64), lambda _, b, __, args: _store(b, args[0], b.bswap(args[1]))
 
 
-@intrinsic
+@instruction
 def lanes_of(typing: Any, value: Any) -> Any:
     """One value in every lane."""
     return Lanes()(types.float32), lambda _, b, __, args: _repeat(b, args[0])
 
 
-@intrinsic
+@instruction
 def add_weighted(typing: Any, total: Any, values: Any, weight: Any) -> Any:
     """`total + values * weight`."""
 
@@ -85,19 +103,19 @@ def add_weighted(typing: Any, total: Any, values: Any, weight: Any) -> Any:
     return Lanes()(Lanes(), Lanes(), types.float32), emit
 
 
-@intrinsic
+@instruction
 def load_bytes(typing: Any, address: Any) -> Any:
     """Sixteen consecutive bytes."""
     return Lanes()(types.int64), lambda _, b, __, args: b.uitofp(_load(b, args[0], _BYTES), _FLOATS)
 
 
-@intrinsic
+@instruction
 def store_floats(typing: Any, address: Any, values: Any) -> Any:
     """Write sixteen consecutive floats."""
     return types.void(types.int64, Lanes()), lambda _, b, __, args: _store(b, args[0], args[1])
 
 
-@intrinsic
+@instruction
 def load_float_square(typing: Any, address: Any, stride: Any) -> Any:
     """Four floats from each of four rows that lie `stride` bytes apart."""
 
@@ -108,7 +126,7 @@ def load_float_square(typing: Any, address: Any, stride: Any) -> Any:
     return Lanes()(types.int64, types.int64), emit
 
 
-@intrinsic
+@instruction
 def store_byte_square(typing: Any, address: Any, stride: Any, values: Any) -> Any:
     """Round down, and write four bytes to each of four rows that lie `stride` bytes apart."""
 
@@ -119,3 +137,16 @@ def store_byte_square(typing: Any, address: Any, stride: Any, values: Any) -> An
             _store(builder, place, builder.extract_element(rows, _INT(row)))
 
     return types.void(types.int64, types.int64, Lanes()), emit
+
+
+@instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start loading a cache line. Any address will do."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place = _pointer(builder, args[0], _BYTE)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
+        builder.call(function, [place, _INT(0), _INT(3), _INT(1)])  # to read, in every level, as data
+
+    return types.void(types.int64), emit

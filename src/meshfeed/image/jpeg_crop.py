@@ -11,7 +11,7 @@ import numpy as np
 
 from meshfeed.core.kernels import kernel
 from meshfeed.image.huffman import FIRST_FREE_CODE, TABLE_SIZE, build_table, peek, read_symbol, skip_ac
-from meshfeed.image.instructions import load_word, store_word
+from meshfeed.image.instructions import address_of, inlined, load_word, routine, shorts_at, store_word
 from meshfeed.image.jpeg_header import (
     COMPONENTS,
     DHT,
@@ -29,7 +29,8 @@ from meshfeed.image.jpeg_header import (
 )
 
 GROWTH = 1024  # the most bytes by which a cut may be longer than its file
-LARGEST_SHARE = 0.8  # of an image that is worth cutting out
+LARGEST_SHARE = 0.7  # of an image that is worth cutting out
+_TABLE_BYTES = 2 * TABLE_SIZE
 _MOST_BLOCKS = 10  # in a unit
 _OVERRUN = 8192  # bytes, well above what one unit can take: bounds are checked once a unit
 _DC_SIZES = 12  # a DC difference has 0 to 11 raw bits
@@ -85,7 +86,7 @@ def cut_boxes(
     return cut_lengths
 
 
-@kernel
+@routine
 def _read_layout(file: np.ndarray, header: np.ndarray, blocks: np.ndarray) -> tuple[int, int, int]:
     """Describe a unit's blocks. Returns their number (0 if the file cannot be cut) and the unit's size."""
     frame, scan, components = file[header[FRAME] :], file[header[SCAN] :], header[COMPONENTS]
@@ -107,7 +108,7 @@ def _read_layout(file: np.ndarray, header: np.ndarray, blocks: np.ndarray) -> tu
     return count, height, width
 
 
-@kernel
+@routine
 def _build_tables(file: np.ndarray, header: np.ndarray, blocks: np.ndarray, tables: np.ndarray) -> bool:
     for number in range(8):
         if _uses(blocks, number):
@@ -119,7 +120,7 @@ def _build_tables(file: np.ndarray, header: np.ndarray, blocks: np.ndarray, tabl
     return True
 
 
-@kernel
+@routine
 def _uses(blocks: np.ndarray, table: int) -> bool:
     used = False
     for block in range(len(blocks)):
@@ -127,7 +128,7 @@ def _uses(blocks: np.ndarray, table: int) -> bool:
     return used
 
 
-@kernel
+@routine
 def _unstuff(coded: np.ndarray, out: np.ndarray) -> int:
     """Copy up to the first marker other than a restart, without the zero that follows each 0xFF."""
     at, size = 0, 0
@@ -140,7 +141,7 @@ def _unstuff(coded: np.ndarray, out: np.ndarray) -> int:
         at, size = at + 2, size + (2 if coded[at + 1] else 1)
 
 
-@kernel
+@routine
 def _stuff(bits: np.ndarray, out: np.ndarray, size: int) -> int:
     """Append to `size` bytes of `out`, with a zero after each 0xFF, and end the file. 0 if it is too long."""
     at = 0
@@ -153,14 +154,14 @@ def _stuff(bits: np.ndarray, out: np.ndarray, size: int) -> int:
     return 0
 
 
-@kernel
+@routine
 def _copy_until_ff(values: np.ndarray, out: np.ndarray) -> int:
     at = 0
     while at + 8 <= len(values):
-        word = load_word(np.int64(values.ctypes.data) + at)
+        word = load_word(address_of(values) + at)
         if (~word - np.uint64(0x0101010101010101)) & word & np.uint64(0x8080808080808080):
             break
-        store_word(np.int64(out.ctypes.data) + at, word)
+        store_word(address_of(out) + at, word)
         at += 8
     while at < len(values) and values[at] != 0xFF:
         out[at] = values[at]
@@ -168,7 +169,7 @@ def _copy_until_ff(values: np.ndarray, out: np.ndarray) -> int:
     return at
 
 
-@kernel
+@routine
 def _copy_units(
     coded: np.ndarray,
     tables: np.ndarray,
@@ -181,7 +182,8 @@ def _copy_units(
 
     A DC value is coded as a difference from the one before, so it is coded anew after each gap.
     """
-    stream, target, end = np.int64(coded.ctypes.data), np.int64(out.ctypes.data), 8 * len(coded)
+    stream, target, end = address_of(coded), address_of(out), 8 * len(coded)
+    first_table = address_of(tables)
     last_read, last_written = np.zeros(3, np.int64), np.zeros(3, np.int64)
     position, copied, written, until_restart = 0, 0, 0, interval or -1
     for y in range(units[2, 0]):  # also below the box, so that every crop of a damaged file fails
@@ -195,9 +197,12 @@ def _copy_units(
             until_restart -= 1
             inside = units[0, 0] <= y < units[1, 0] and units[0, 1] <= x < units[1, 1]
             for block in range(len(blocks)):
-                component, table = blocks[block, _COMPONENT], blocks[block, _DC_TABLE] * TABLE_SIZE
+                component, table = (
+                    blocks[block, _COMPONENT],
+                    first_table + blocks[block, _DC_TABLE] * _TABLE_BYTES,
+                )
                 bits = peek(stream, position)
-                entry = read_symbol(tables, table, bits)
+                entry = read_symbol(table, bits)
                 length, size = entry & 0xFF, entry >> 8
                 if entry == 0 or size >= _DC_SIZES:
                     return 0
@@ -206,14 +211,15 @@ def _copy_units(
                 if inside:
                     if last_written[component] != last_read[component]:
                         written = _append_run(target, written, stream, copied, position)
-                        written = _append_dc(target, written, value - last_written[component], tables, table)
+                        written = _append_dc(target, written, value - last_written[component], table)
                         copied = position + length + size
                         if written < 0:
                             return 0
                     last_written[component] = value
                 last_read[component] = value
-                table, after_dc = blocks[block, _AC_TABLE] * TABLE_SIZE, bits << np.uint64(length + size)
-                position = skip_ac(tables, table, stream, position + length + size, after_dc)
+                table = first_table + blocks[block, _AC_TABLE] * _TABLE_BYTES
+                after_dc = bits << np.uint64(length + size)
+                position = skip_ac(table, stream, position + length + size, after_dc)
                 if position < 0:
                     return 0
             if position > end or written + position - copied > end:
@@ -227,14 +233,14 @@ def _copy_units(
     return written + 7 >> 3
 
 
-@kernel
+@inlined
 def _append(target: int, written: int, bits: np.uint64) -> None:
     """Write 56 left-aligned bits after the `written` ones. The next call overwrites those not wanted."""
     place, kept = target + (written >> 3), np.uint64(written & 7)
     store_word(place, load_word(place) & ~(~np.uint64(0) >> kept) | bits >> kept)
 
 
-@kernel
+@inlined
 def _append_run(target: int, written: int, stream: int, start: int, stop: int) -> int:
     head = -written & 7  # bits up to a whole byte, after which no word needs to be read back
     _append(target, written, peek(stream, start))
@@ -243,26 +249,26 @@ def _append_run(target: int, written: int, stream: int, start: int, stop: int) -
     return written + stop - start
 
 
-@kernel
-def _append_dc(target: int, written: int, difference: int, tables: np.ndarray, table: int) -> int:
+@inlined
+def _append_dc(target: int, written: int, difference: int, table: int) -> int:
     """Code a difference with the 16-bit codes that `_write_header` adds. Returns -1 if it is too large."""
     size = 0
     while abs(difference) >> size:
         size += 1
     if size >= _DC_SIZES:
         return -1
-    code = tables[table + FIRST_FREE_CODE] + size
+    code = shorts_at(table)[FIRST_FREE_CODE] + size
     raw = difference if difference >= 0 else difference + (1 << size) - 1
     _append(target, written, np.uint64(code << size | raw) << np.uint64(48 - size))
     return written + 16 + size
 
 
-@kernel
+@routine
 def _write_header(
     file: np.ndarray, header: np.ndarray, blocks: np.ndarray, height: int, width: int, out: np.ndarray
 ) -> int:
     """The file's segments, with the new size, no restarts, and a code for every size of DC difference."""
-    at = _put(out, np.int64(0), file[: header[SCAN]])
+    at = _put(out, 0, file[: header[SCAN]])
     size = out[header[FRAME] + 5 :]
     size[0], size[1], size[2], size[3] = height >> 8, height & 0xFF, width >> 8, width & 0xFF
     at = _put(out, at, _NO_RESTARTS)
@@ -278,7 +284,7 @@ def _write_header(
     return _put(out, at, file[header[SCAN] : header[SCAN] + 8 + 2 * header[COMPONENTS]])
 
 
-@kernel
+@routine
 def _put(out: np.ndarray, at: int, values: np.ndarray) -> int:
     rest = out[at:]
     for i in range(len(values)):

@@ -3,6 +3,7 @@
 import numpy as np
 
 from meshfeed.core.kernels import kernel
+from meshfeed.image.instructions import routine
 
 # The columns of a header. FRAME, SCAN and the 8 TABLES (4 DC, then 4 AC) are offsets in the file, or 0.
 HEIGHT, WIDTH, COMPONENTS, ORIENTATION, COMPLETE, RESTART_INTERVAL, FRAME, SCAN, TABLES = range(9)
@@ -34,7 +35,7 @@ def read_headers(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> n
     return headers
 
 
-@kernel
+@routine
 def _read_segments(file: np.ndarray, header: np.ndarray) -> None:
     at, from_xmp = 2, 0
     while at + 4 <= len(file):
@@ -72,7 +73,7 @@ def _read_segments(file: np.ndarray, header: np.ndarray) -> None:
         at = end
 
 
-@kernel
+@routine
 def _exif_orientation(tiff: np.ndarray) -> int:
     big_endian = len(tiff) > 0 and tiff[0] == ord("M")
     directory = _number(tiff, 4, 4, big_endian)
@@ -84,7 +85,7 @@ def _exif_orientation(tiff: np.ndarray) -> int:
     return 0
 
 
-@kernel
+@routine
 def _xmp_orientation(text: np.ndarray) -> int:
     for start in range(len(text) - len(_XMP_ORIENTATION) - 2):
         if text[start] == ord("t") and _holds(text, start, _XMP_ORIENTATION):
@@ -93,7 +94,7 @@ def _xmp_orientation(text: np.ndarray) -> int:
     return 0
 
 
-@kernel
+@routine
 def _holds(data: np.ndarray, at: int, text: np.ndarray) -> bool:
     matched = 0
     while matched < min(len(text), len(data) - at) and data[at + matched] == text[matched]:
@@ -101,7 +102,7 @@ def _holds(data: np.ndarray, at: int, text: np.ndarray) -> bool:
     return matched == len(text)
 
 
-@kernel
+@routine
 def _number(data: np.ndarray, at: int, size: int, big_endian: bool) -> int:
     """An unsigned integer of `size` bytes, or 0 past the end."""
     value = 0

@@ -1,6 +1,5 @@
 """Resizing, cropping and flipping, as moves of a window over many images at once."""
 
-import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -107,8 +106,8 @@ class RandomResizedCrop(Step):
     def move(self, windows: Windows, seeds: np.ndarray) -> dict[int, str]:
         sizes, draws = windows.sizes, _uniform(seeds, 2 * ATTEMPTS + 2)
         height, width = sizes[:, :1], sizes[:, 1:]
-        areas = height * width * _between(*self.scale, draws[:, :ATTEMPTS])
-        ratios = np.exp(_between(*map(math.log, self.ratio), draws[:, ATTEMPTS:-2]))
+        areas = height * width * _between(self.scale, draws[:, :ATTEMPTS])
+        ratios = np.exp(_between(np.log(self.ratio), draws[:, ATTEMPTS:-2]))
         heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
         fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
         first = np.arange(len(sizes)), fits.argmax(1)
@@ -139,7 +138,8 @@ def _uniform(seeds: np.ndarray, count: int) -> np.ndarray:
     return (bits.view(np.uint64) >> 11).reshape(-1, count) * 2.0**-53
 
 
-def _between(low: float, high: float, draws: np.ndarray) -> np.ndarray:
+def _between(bounds: tuple[float, float] | np.ndarray, draws: np.ndarray) -> np.ndarray:
+    low, high = bounds
     return low + (high - low) * draws
 
 
