@@ -102,7 +102,7 @@ def read_symbol(table: int, bits: np.uint64) -> int:
         while entries[at + 1] and entries[at + 2] <= bits >> np.uint64(48):
             at += 2
         entry = entries[at + 1]
-    return np.int64(entry)
+    return int(np.int64(entry))
 
 
 @inlined
@@ -111,7 +111,7 @@ def skip_ac(table: int, stream: int, position: int, bits: np.uint64) -> int:
     strides, coefficient = shorts_at(table + 2 * STRIDES), 1
     while True:
         while True:
-            stride = np.int64(strides[bits >> np.uint64(64 - PEEK)])
+            stride = int(np.int64(strides[bits >> np.uint64(64 - PEEK)]))
             bits = peek(stream, position) << np.uint64(stride & _BITS)  # loads while the look-up does
             position += stride & _BITS
             coefficient += stride >> _PASSED
