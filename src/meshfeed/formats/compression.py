@@ -33,9 +33,12 @@ def check_unpacked_size(what: object, stored: int, unpacked: int) -> None:
 
 def pieces(file: File, codec: str | None, size: int = 4 << 20) -> Iterator[bytes]:
     """The contents of a file, decompressed with `codec` if it has one, `size` bytes at a time."""
+    if codec and not file.size:
+        raise DataError(f"{file} is truncated: it has no byte 0, and even empty {codec} data has a header.")
     done = 0
     with file.open() as raw:
-        stream = pa.CompressedInputStream(raw, codec) if codec else raw
+        # Unbuffered, the codec would wait for the GIL to read each 64 KiB.
+        stream = pa.input_stream(raw, codec, buffer_size=size) if codec else raw
         while True:
             try:
                 piece = stream.read(size)

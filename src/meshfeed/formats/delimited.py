@@ -74,7 +74,7 @@ class Csv(TextFormat):
     def describe(self, scan: Scan) -> dict[str, Any]:
         super().describe(scan)
         assert isinstance(scan.split, _RowSplitter)
-        return {"dialect": json.dumps([scan.split.delimiter, scan.split.names or []])}
+        return {"dialect": json.dumps([scan.split.delimiter, scan.split.names or [], scan.split.spare])}
 
     def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str]:
         dialects = distinct(files, indexes, "dialect")
@@ -108,7 +108,8 @@ class Csv(TextFormat):
 
     def _parse(self, records: Column, dialect: str) -> Struct:
         assert isinstance(records, Bytes)
-        delimiter, names = json.loads(dialect)
+        delimiter, names, spare = json.loads(dialect)
+        names += ["\n"] * spare  # no field has this name
         lengths = records.lengths.copy()
         _trim_rows(read_only(records.values), records.starts, lengths, ord(delimiter))
         parse = pyarrow.csv.ParseOptions(
@@ -161,6 +162,7 @@ class _RowSplitter:
         self.format, self.file = format, file
         self.delimiter = format.delimiter
         self.names = None if format.names is None else list(format.names)
+        self.spare = 0  # unnamed columns at the end, as spreadsheets leave them; they must be empty
         self.started = False
 
     def __call__(self, data: np.ndarray, last: bool) -> Split:
@@ -173,10 +175,13 @@ class _RowSplitter:
         if count and self.names is None:
             self.names = self._header(data[starts[0] : starts[0] + lengths[0]].tobytes(), self.delimiter)
             starts, lengths, widths = starts[1:], lengths[1:], widths[1:]
-        if self.names and (uneven := widths != len(self.names)).any():
+        uneven = widths != len(self.names or ()) + self.spare
+        for back in range(1, self.spare + 1):
+            uneven |= data.take(starts + lengths - back, mode="clip") != ord(self.delimiter)
+        if self.names and uneven.any():
             row = int(uneven.argmax())
             problem = (
-                f"it has {widths[row]} fields, but the header has {len(self.names)}: {self.names[:8]}, "
+                f"it has {widths[row]} fields, but the header names {len(self.names)}: {self.names[:8]}, "
                 f"with the delimiter {self.delimiter!r}. {_TITLE_ADVICE}"
             )
             return Split(starts[:row], lengths[:row], int(starts[row]), problem)
@@ -204,6 +209,9 @@ class _RowSplitter:
         except (csv.Error, UnicodeDecodeError) as error:
             raise DataError(f"The header of {self.file} is not a row of UTF-8 names: {error}.") from None
         names = [cell.strip() for cell in cells]
+        while len(names) > 1 and not names[-1]:
+            names.pop()
+            self.spare += 1
         if "" in names[1:] or len(set(names)) < len(names):  # pandas leaves its index column unnamed
             raise DataError(
                 f"The header of {self.file} has empty or repeated names: {names[:8]}. {_TITLE_ADVICE}"

@@ -113,6 +113,11 @@ def files_of_split(folder: str, files: Sequence[File], split: str | None) -> lis
             words[word[1]].append(file)
     if split is None and len(splits) < 2:
         return list(files)
+    if split is None:
+        raise ValueError(
+            f"`split` must be one of {list(splits)}, which the paths in {public(folder)} name. "
+            "To read all its files as one dataset, give a glob."
+        )
     if split in words and split not in splits:
         return words[split]
     splits = splits or defaultdict(list, train=list(files))  # as the hub has it

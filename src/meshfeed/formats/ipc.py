@@ -49,7 +49,7 @@ class ArrowIpc(TableFormat):
                 if reader.stats.num_dictionary_batches:  # each batch may depend on all before it
                     kind, bounds, chunks = "whole", [0, file.size], [np.sum(chunks, axis=0).tolist()]
                     check_unpacked_size(file, file.size, chunks[0][1])
-        meta = {"kind": kind, "schema": schema_to_text(reader.schema)}
+            meta = {"kind": kind, "schema": schema_to_text(reader.schema)}
         return Index(
             sum(rows for rows, _ in chunks), meta=meta, arrays={"bounds": np.array(bounds)}, chunks=chunks
         )

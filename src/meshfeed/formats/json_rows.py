@@ -4,6 +4,7 @@ A field that no Arrow type holds exactly, such as a number in some rows and a st
 It comes as Python values, from the standard library's parser.
 """
 
+import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -83,8 +84,13 @@ class Json(TextFormat):
         rows, fields = list(map(json.loads, records.rows())), {}
         for name, kind in self.types.items():
             values = [row.get(name) for row in rows]
-            fields[name] = Objects(values) if kind == MIXED else from_arrow(pa.array(values, kind))
+            fields[name] = _Values(values) if kind == MIXED else from_arrow(pa.array(values, kind))
         return Struct(fields)
+
+
+class _Values(Objects):
+    def rows(self) -> list[Any]:
+        return copy.deepcopy(self.values)  # a cached chunk may hold them
 
 
 def _parse(text: pa.Buffer, options: pyarrow.json.ParseOptions | None = None) -> pa.Table:

@@ -100,6 +100,9 @@ class _Fetched(io.RawIOBase):
             for start, length, place in zip(starts, lengths, runs.starts.tolist(), strict=True)
         }
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self.position = (0, self.position, self.file.size)[whence] + offset
         return self.position

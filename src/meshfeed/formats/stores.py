@@ -1,5 +1,6 @@
 """Object stores and web servers through fsspec, with retries and with no secret in any message."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ FIRST_WAIT_SECONDS, LONGEST_WAIT_SECONDS = 0.1, 45
 STALL_SECONDS = 20
 
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
+_FLAT_LISTINGS = ("s3", "gs:", "gcs:", "hf:")  # these list all depths in one series of requests
 _VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
 _PASSING_STATUSES = (408, 429)  # and all from 500
 
@@ -109,8 +111,6 @@ class Store:
         if protocol in ("s3", "s3a"):
             tuning = {"max_pool_connections": CONCURRENT_LOOKUPS, "read_timeout": STALL_SECONDS}
             options = {**options, "config_kwargs": tuning | options.get("config_kwargs", {})}
-        if protocol in ("gs", "gcs"):
-            options = {"requests_timeout": 3 * STALL_SECONDS, **options}
         self.system = fsspec.filesystem(protocol, **{"use_listings_cache": False, **options})
 
     def describe(self, url: str) -> tuple[int, str]:
@@ -123,12 +123,22 @@ class Store:
     def list(self, folder: str, depth: int | None) -> Sequence[tuple[str, int, str]]:
         """The URL, size and version of each file below a folder."""
         root = _retry(folder, lambda: self.system._strip_protocol(folder)).rstrip("/")
-        found = _retry(folder, lambda: self.system.find(folder, maxdepth=depth, detail=True))
         return [
-            (folder + path[len(root) :], info["size"], self._version(info))
-            for path, info in found.items()
-            if info["type"] == "file" and not path.endswith("/")
+            (folder + info["name"][len(root) :], info["size"], self._version(info))
+            for info in self._entries(folder, root, depth)
+            if info["type"] == "file" and not info["name"].endswith("/")
         ]
+
+    def _entries(self, folder: str, root: str, depth: int | None) -> Iterator[Mapping[str, Any]]:
+        if depth is None and folder.startswith(_FLAT_LISTINGS):
+            yield from _retry(folder, lambda: self.system.find(root, detail=True)).values()
+            return
+        # fsspec's own walk skips a folder that it fails to list, which would shorten the dataset.
+        for info in _retry(folder, lambda: self.system.ls(root, detail=True)):
+            if info["type"] != "directory":
+                yield info
+            elif depth != 1 and (inner := info["name"].rstrip("/")) != root:
+                yield from self._entries(folder, inner, depth and depth - 1)
 
     def _version(self, info: Mapping[str, Any]) -> str:
         return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key)), "")
@@ -149,7 +159,7 @@ class Store:
             else:
                 parts = list(_requests(os.getpid()).map(lambda r: _retry(url, lambda: read_range(r)), ranges))
         except FileNotFoundError:
-            raise FileNotFoundError(f"{public(url)} was removed during the run (404).") from None
+            raise FileNotFoundError(f"{public(url)} was removed or replaced during the run (404).") from None
         self._confirm(url, size, version)
         return parts
 
@@ -164,6 +174,28 @@ class Store:
     def _confirm(self, url: str, size: int, version: str) -> None:
         if self.describe(url) != (size, version):
             raise changed(url)
+
+
+class GoogleStore(Store):
+    """Cloud Storage. Reads name their generation, and look-ups avoid the listing that gcsfs adds to each."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        super().__init__(protocol, {"requests_timeout": 3 * STALL_SECONDS, **options})
+
+    def describe(self, url: str) -> tuple[int, str]:
+        bucket, _, key = url.partition("://")[2].partition("/")
+        if key and not key.endswith("/"):
+            with contextlib.suppress(FileNotFoundError):  # it may be a folder
+                info = _retry(url, lambda: self.system.call("GET", "b/{}/o/{}", bucket, key, json_out=True))
+                return int(info["size"]), self._version(info)
+        return super().describe(url)
+
+    def _request(self, url: str, size: int, version: str, start: int, stop: int) -> bytes:
+        address = f"{self.system.url(url)}&generation={version}"
+        return self.system.call("GET", address, headers={"Range": f"bytes={start}-{stop - 1}"})[1]
+
+    def _confirm(self, url: str, size: int, version: str) -> None:
+        pass
 
 
 class WebStore(Store):
@@ -187,51 +219,46 @@ class WebStore(Store):
 
         return URL(url, encoded="?" in url)  # quoting a signed URL again would break its signature
 
-    def _get(self, url: str, start: int, stop: int, check: Callable[[int, str], None]) -> bytes:
-        """A range. `check` sees the size and the version before the body is read."""
+    def _get(self, url: str, start: int, stop: int) -> tuple[bytes, int, str]:
+        """A range, with the size and the version of the file that it came from."""
+        answers = []
 
         async def inspect(response: Any) -> None:
-            headers, status = response.headers, response.status
-            try:
-                if status >= 400 and status != 416:
-                    raise _Status(status, headers.get("Retry-After", ""))
-                span = re.fullmatch(r"bytes (?:(\d+)-\d+|\*)/(\d+)", headers.get("Content-Range", ""))
-                size = int(span[2]) if span else 0 if status == 416 else response.content_length
-                tags = [step.headers.get("X-Linked-ETag") for step in (*response.history, response)]
-                version = next(filter(None, [*tags, headers.get("ETag"), headers.get("Last-Modified")]), "")
-                if size is None or (status == 200 and size > 1 and (start, stop) != (0, size)):
-                    raise _Refusal(f"The server of {public(url)} ignores range requests. Download the file.")
-                check(size, version.removeprefix("W/").strip('"'))
-                if status == 416 or (span and int(span[1]) != start):
-                    raise _Status(416)
-            except Exception:
+            """Refuse an answer before its body, which may be the whole file, is read."""
+            answers.append(response)
+            status, length = response.status, response.content_length
+            if status >= 400:
                 response.release()
-                raise
+                raise _Status(status, response.headers.get("Retry-After", ""))
+            sent = response.headers.get("Content-Range", "")
+            is_whole = status == 200 and start == 0 and length in (0, stop)
+            if not is_whole and not re.fullmatch(rf"bytes {start}-\d+/\d+", sent):
+                response.close()
+                raise _Refusal(f"The server of {public(url)} ignores range requests. Download the file.")
 
-        return self.web.cat_file(self._address(url), start=start, end=stop, raise_for_status=inspect)
+        try:
+            data = self.web.cat_file(self._address(url), start=start, end=stop, raise_for_status=inspect)
+        except _Status as answer:
+            if answer.status != 416:
+                raise
+            return b"", 0, ""  # the range lies past the end, as byte 0 of an empty file does
+        headers = answers[0].headers
+        tags = [step.headers.get("X-Linked-ETag") for step in (*answers[0].history, answers[0])]  # the Hub's
+        version = next(filter(None, [*tags, headers.get("ETag"), headers.get("Last-Modified")]), "")
+        size = int(headers.get("Content-Range", "").rpartition("/")[2] or len(data))
+        return data, size, version.removeprefix("W/").strip('"')
 
     def describe(self, url: str) -> tuple[int, str]:
-        found: list[tuple[int, str]] = []
-
-        def request() -> None:  # a signed URL allows GET but not HEAD
-            try:
-                self._get(url, 0, 1, lambda size, version: found.append((size, version)))
-            except _Status as answer:
-                if answer.status != 416:  # an empty file has no byte 0
-                    raise
-
-        _retry(url, request)
-        return found[-1]
+        return _retry(url, lambda: self._get(url, 0, 1))[1:]  # a signed URL allows GET but not HEAD
 
     def list(self, folder: str, depth: int | None) -> Sequence[tuple[str, int, str]]:
         raise ValueError(f"A web server cannot list {public(folder)}. Name its files, as in {{00..99}}.txt.")
 
     def _request(self, url: str, size: int, version: str, start: int, stop: int) -> bytes:
-        def check(found_size: int, found_version: str) -> None:
-            if (found_size, found_version) != (size, version):
-                raise changed(url)
-
-        return self._get(url, start, stop, check)
+        data, *found = self._get(url, start, stop)
+        if found != [size, version]:
+            raise changed(url)
+        return data
 
     def _confirm(self, url: str, size: int, version: str) -> None:
         pass
@@ -275,6 +302,7 @@ def _requests(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(CONCURRENT_REQUESTS, "meshfeed-store")
 
 
+_KINDS = {"http": WebStore, "https": WebStore, "hf": HubStore, "gs": GoogleStore, "gcs": GoogleStore}
 _stores: dict[tuple[int, str, str], Store] = {}
 
 
@@ -283,6 +311,6 @@ def store_for(url: str, options: Mapping[str, Any] | None) -> Store:
     protocol = url.partition("://")[0]
     key = os.getpid(), protocol, json.dumps(options, default=repr)
     if key not in _stores:
-        kind = {"http": WebStore, "https": WebStore, "hf": HubStore}.get(protocol, Store)
+        kind = _KINDS.get(protocol, Store)
         _stores.setdefault(key, kind(protocol, options or {}))
     return _stores[key]

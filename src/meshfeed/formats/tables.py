@@ -16,7 +16,13 @@ from meshfeed.formats.storage import File
 
 
 def schema_to_text(schema: pa.Schema) -> str:
+    _names_in(pa.struct(schema))  # a name that is not UTF-8 raises here, where the file is known
     return base64.b64encode(schema.remove_metadata().serialize()).decode()
+
+
+def _names_in(kind: pa.DataType) -> list[str]:
+    children = [kind.field(number) for number in range(kind.num_fields)]
+    return [name for child in children for name in (child.name, *_names_in(child.type))]
 
 
 def schema_from_text(text: str) -> pa.Schema:

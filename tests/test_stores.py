@@ -1,0 +1,217 @@
+import gzip
+import io
+import itertools
+import json
+import logging
+import os
+import pickle
+import traceback
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from store_servers import FileServer
+
+import meshfeed as mf
+from meshfeed.formats import stores
+
+ROWS = [{"id": str(n), "text": f"row {n} " + "x" * (n % 50)} for n in range(300)]
+
+
+def parquet(rows, **options):
+    stream = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), stream, **{"row_group_size": 40, **options})
+    return stream.getvalue()
+
+
+def arrow(rows, writer):
+    stream, table = io.BytesIO(), pa.Table.from_pylist(rows)
+    with writer(stream, table.schema) as out:
+        out.write_table(table, 40)
+    return stream.getvalue()
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+WRITERS = {
+    "parquet": parquet,
+    "jsonl": json_lines,
+    "jsonl.gz": lambda rows: gzip.compress(json_lines(rows)),
+    "csv": lambda rows: ("id,text\n" + "".join(f"{row['id']},{row['text']}\n" for row in rows)).encode(),
+    "arrow": lambda rows: arrow(rows, pa.ipc.new_stream),
+    "feather": lambda rows: arrow(rows, pa.ipc.new_file),
+}
+FILES = {
+    f"{suffix}/{n}.{suffix}": write(ROWS[100 * n : 100 * n + 100])
+    for suffix, write in WRITERS.items()
+    for n in range(3)
+}
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    monkeypatch.setattr(stores, "FIRST_WAIT_SECONDS", 0.0005)
+    monkeypatch.setattr(stores, "STALL_SECONDS", 1)
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # it would call Google over gRPC
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def server():
+    with FileServer(FILES) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def s3():
+    import fsspec
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    options = {"key": "dummy", "secret": "hunter2", "endpoint_url": endpoint}
+    system = fsspec.filesystem("s3", **options)
+    system.call_s3("create_bucket", Bucket="bucket")
+    system.pipe({f"bucket/{name}": data for name, data in FILES.items()})
+    yield options, system
+    server.stop()
+
+
+@pytest.fixture(params=["s3", "gs", "hf"])
+def bucket(request, server):
+    """The root URL of a store that can list, its options, and a function that replaces a file."""
+    if request.param == "s3":
+        options, system = request.getfixturevalue("s3")
+        return "s3://bucket", options, lambda name, data: system.pipe(f"bucket/{name}", data)
+    if request.param == "gs":
+        options = {"token": "anon", "endpoint_url": server.url, "project": "none"}
+        return "gs://bucket", options, server.files.__setitem__
+    return "hf://datasets/team/data", {"endpoint": server.url, "token": False}, server.files.__setitem__
+
+
+def local_copy(folder, suffix):
+    for n in range(3):
+        (folder / f"{n}.{suffix}").write_bytes(FILES[f"{suffix}/{n}.{suffix}"])
+    return mf.read(folder)
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_faults_do_not_change_the_rows_or_their_order(server, tmp_path, suffix):
+    server.faults = itertools.cycle([None, "reset", None, 429, "short", None, 503, None])
+    remote = mf.read(f"{server.url}/web/{suffix}/{{0..2}}.{suffix}")
+    assert list(remote) == ROWS
+    assert list(remote.shuffle(seed=1)) == list(local_copy(tmp_path, suffix).shuffle(seed=1))
+
+
+def test_a_stalled_request_is_made_again(server):
+    server.faults = iter([None, "stall"])
+    assert list(mf.read(f"{server.url}/web/jsonl/0.jsonl")) == ROWS[:100]
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "requests"),
+    [(403, PermissionError, 1), (404, FileNotFoundError, 1), (400, OSError, 1), (503, ConnectionError, 12)],
+)
+def test_failures_name_the_path_and_no_secret(server, caplog, status, error, requests):
+    caplog.set_level(logging.DEBUG, "meshfeed")
+    server.faults = itertools.repeat(status)
+    url = server.url.replace("//", "//me:hunter2@") + "/web/csv/0.csv?Signature=hunter2"
+    with pytest.raises(
+        error, match=f"{server.url}/web/csv/0.csv .*{status}|csv: HTTP status {status}"
+    ) as caught:
+        mf.read(url)
+    assert len(server.requests) == requests
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value)) + caplog.text
+
+
+def test_a_signed_url_is_sent_as_it_is_and_is_not_stored(server, tmp_path):
+    path = "/web/jsonl/0.jsonl?Signature=hunter2%2Fa%3D"
+    rows = iter(mf.read(server.url + path, index_dir=tmp_path))
+    assert next(rows) == ROWS[0]
+    assert set(server.requests) == {path}
+    assert "hunter2" not in json.dumps(rows.get_state())
+    assert not any(b"hunter2" in entry.read_bytes() for entry in tmp_path.iterdir())
+
+
+def test_a_server_without_ranges_is_refused(server):
+    server.faults = itertools.repeat("whole")
+    with pytest.raises(OSError, match="ignores range requests"):
+        mf.read(f"{server.url}/web/csv/0.csv")
+
+
+def test_an_empty_remote_file_has_no_rows(server):
+    server.files["jsonl/3.jsonl"] = b""
+    assert len(mf.read(f"{server.url}/web/jsonl/{{0..3}}.jsonl")) == 300
+
+
+def test_a_web_file_that_changes_raises(server):
+    rows = mf.read(f"{server.url}/web/jsonl/0.jsonl")
+    server.files["jsonl/0.jsonl"] = FILES["jsonl/0.jsonl"].replace(b"row", b"ROW")
+    with pytest.raises(mf.DataError, match=r"0\.jsonl changed"):
+        list(rows)
+    assert mf.read(f"{server.url}/web/jsonl/0.jsonl")[0]["text"] == "ROW 0 "
+
+
+def test_a_shuffled_epoch_fetches_little_more_than_its_columns(server):
+    rng = np.random.default_rng(0)
+    rows = [{"a": rng.bytes(200), "b": rng.bytes(900), "c": rng.bytes(100)} for _ in range(1000)]
+    server.files["wide.parquet"] = parquet(rows, row_group_size=100, write_statistics=False)
+    mf.read(f"{server.url}/web/wide.parquet")
+    server.sent.clear()
+    assert len(list(mf.read(f"{server.url}/web/wide.parquet", columns=["a", "c"]).shuffle())) == 1000
+    assert 300_000 < sum(server.sent) < 1.2 * 300_000
+
+
+def test_nearby_rows_share_a_request(server):
+    rows = mf.read(f"{server.url}/web/jsonl/0.jsonl")
+    server.requests.clear()
+    assert list(rows[::3]) == ROWS[:100:3]
+    assert len(server.requests) < 10
+
+
+@pytest.mark.parametrize("path", ["parquet", "jsonl/", "csv/*.csv", "*/?.jsonl.gz", "arrow/{0..2}.arrow"])
+def test_stores_read_folders_globs_and_ranges(bucket, path):
+    root, options, _ = bucket
+    rows = mf.read(f"{root}/{path}", storage_options=options)
+    assert list(pickle.loads(pickle.dumps(rows))) == ROWS
+
+
+@pytest.mark.parametrize("path", ["parquet/{0..3}.parquet", "parquet/*.csv", "nowhere"])
+def test_stores_name_what_is_missing(bucket, path):
+    root, options, _ = bucket
+    with pytest.raises(FileNotFoundError, match=f"{root}/{path[:7]}"):
+        mf.read(f"{root}/{path}", storage_options=options)
+
+
+def test_a_stored_file_that_changes_raises(bucket):
+    root, options, put = bucket
+    put("changing/a.txt", b"one\n")
+    rows = mf.read(f"{root}/changing", storage_options=options)
+    put("changing/a.txt", b"two\n")
+    with pytest.raises((mf.DataError, FileNotFoundError), match=r"a\.txt .* during the run"):
+        list(rows)
+    assert list(mf.read(f"{root}/changing", storage_options=options)) == [{"text": "two"}]
+
+
+def test_explicit_paths_list_nothing_and_a_warm_index_opens_nothing(server):
+    options = {"token": "anon", "endpoint_url": server.url, "project": "none"}
+    for _ in range(2):
+        server.requests.clear()
+        mf.read("gs://bucket/parquet/{0..2}.parquet", storage_options=options)
+    assert sorted(server.requests) == [f"/storage/v1/b/bucket/o/parquet%2F{n}.parquet" for n in range(3)]
+
+
+@pytest.mark.parametrize("protocol", ["s3", "gs"])
+def test_a_store_that_denies_access_fails_at_once(server, protocol):
+    options = {"s3": {"key": "dummy", "secret": "hunter2"}, "gs": {"token": "anon", "project": "none"}}
+    server.faults = itertools.repeat(403)
+    with pytest.raises(PermissionError, match=f"{protocol}://bucket/csv/0.csv"):
+        mf.read(
+            f"{protocol}://bucket/csv/0.csv", storage_options=options[protocol] | {"endpoint_url": server.url}
+        )
+    assert len(server.requests) == 1
