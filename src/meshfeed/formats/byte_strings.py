@@ -4,10 +4,11 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.columns import Bytes, Column, Text
-from meshfeed.formats.compression import MAX_RECORD_BYTES
+from meshfeed.formats.compression import MAX_RATIO, MAX_RECORD_BYTES
 from meshfeed.formats.protocol import RowError
 
 
@@ -31,12 +32,22 @@ def as_text(strings: Bytes, name: str) -> Text:
     return text
 
 
-def inflate(data: bytes) -> bytes:
-    """Unpack one gzip or zlib stream."""
-    stream = zlib.decompressobj(47)
-    unpacked = stream.decompress(data, MAX_RECORD_BYTES + 1)
-    if len(unpacked) > MAX_RECORD_BYTES:
-        raise ValueError(f"it unpacks to more than the limit of {MAX_RECORD_BYTES >> 30} GiB")
-    if not stream.eof or stream.unused_data:
-        raise ValueError("it is cut off, or other data follows it")
-    return unpacked
+def inflate(strings: Bytes, name: str) -> Bytes:
+    """Unpack rows of the field `name` that each hold one gzip or zlib stream."""
+    room = max(MAX_RECORD_BYTES, MAX_RATIO * strings.nbytes)  # for all rows together
+
+    def unpack(data: bytes) -> bytes:
+        nonlocal room
+        stream, limit = zlib.decompressobj(47), min(room, MAX_RECORD_BYTES)
+        unpacked = stream.decompress(data, limit + 1)
+        room -= len(unpacked)
+        if len(unpacked) > limit:
+            raise ValueError(f"it exceeds the limit of {MAX_RECORD_BYTES >> 30} GiB")
+        if not stream.eof or stream.unused_data:
+            raise ValueError("it is cut off, or other data follows it")
+        return unpacked
+
+    unpacked = decode_each(unpack, strings, f"its field {name!r} cannot be unpacked")
+    return Bytes.from_offsets(
+        np.frombuffer(b"".join(unpacked), np.uint8), np.cumsum([0, *map(len, unpacked)])
+    )

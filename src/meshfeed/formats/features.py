@@ -24,7 +24,7 @@ from meshfeed.formats.protocol import RowError
 FIRST, SECOND = 0x0A, 0x12  # the tags of a message's length-delimited fields 1 and 2
 NO_KIND, BYTES, FLOAT, INT64 = 0, 0x0A, 0x12, 0x1A  # the tags of a Feature's three kinds of list
 KIND_NAMES = {BYTES: "bytes", FLOAT: "floats", INT64: "integers"}
-MOST_FEATURES = 30_000
+MOST_FEATURES = 10_000
 NOT_AN_EXAMPLE = 'it is not a valid tf.train.Example. For records of any other kind, pass `record="raw"`'
 _TOO_MANY = -2
 _SLOTS = 1 << 15

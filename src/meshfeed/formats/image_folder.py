@@ -49,10 +49,10 @@ class ImageFolder(Layout):
         paths = [name[len(root) + 1 :] for name in shown]
         tops = {_folder_of(path) for path in paths}
         chosen = list(range(len(files)))
-        if request.split is not None or {top.lower() for top in tops} <= SPLITS:
-            if "" in tops:
+        if request.split is not None or _are_splits(tops):
+            if tops == {""}:
                 raise ValueError(f"`split` is {request.split!r}, but {root} has no folder for each split.")
-            split = choose_split(request.split, sorted(tops), root)
+            split = choose_split(request.split, sorted(tops - {""}), root)
             chosen = [i for i in chosen if _folder_of(paths[i]) == split]
             paths = [path.partition("/")[2] for path in paths]
         # The classes of all splits are numbered together, so one that a split lacks shifts no label.
@@ -64,6 +64,11 @@ class ImageFolder(Layout):
                 'it, or pass `columns=["image"]`.'
             )
         return ImageFiles([files[i] for i in chosen], [paths[i] for i in chosen], labels, request)
+
+
+def _are_splits(folders: set[str]) -> bool:
+    """One such name among others is a class, as `train` is in CIFAR-100."""
+    return sum(name.lower() in SPLITS for name in folders) >= min(2, len(folders))
 
 
 def _common_folder(urls: list[str]) -> str:

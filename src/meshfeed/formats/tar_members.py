@@ -20,15 +20,10 @@ def list_members(file: File, codec: str | None) -> Iterator[tarfile.TarInfo]:
         try:
             with tarfile.TarFile(fileobj=stream, encoding="utf-8", errors="replace") as archive:
                 while member := archive.next():
-                    if (
-                        member.islnk()
-                        or member.issym()
-                        or member.issparse()
-                        or not 0 <= member.size <= MAX_RECORD_BYTES
-                    ):
+                    if member.islnk() or member.issparse() or not 0 <= member.size <= MAX_RECORD_BYTES:
                         raise DataError(
                             f"Cannot read {member.name!r} in {file} (at {unit} {position}): it must be "
-                            f"stored whole, not sparse or as a link, in at most {MAX_RECORD_BYTES >> 30} GiB."
+                            f"stored whole, in at most {MAX_RECORD_BYTES >> 30} GiB, and be no hard link."
                         )
                     if member.isfile():
                         yield member

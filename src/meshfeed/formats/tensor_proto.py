@@ -20,7 +20,7 @@ from meshfeed.formats.protobuf import (
 from meshfeed.formats.protocol import RowError
 
 MOST_DIMENSIONS = 32
-MOST_IMPLIED_VALUES = 1 << 16
+MOST_IMPLIED_VALUES = 4096
 _DTYPE, _SHAPE, _CONTENT, _DIM, _SIZE, _UNKNOWN_RANK = 0x08, 0x12, 0x22, 0x12, 0x08, 0x18
 
 # TensorFlow's DataType numbers: the type, and the field and wire type of its values outside `tensor_content`.

@@ -11,8 +11,7 @@ import numpy as np
 
 from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, concat
 from meshfeed.core.groups import group_by
-from meshfeed.core.views import as_bytes
-from meshfeed.formats.byte_strings import as_text, decode_each, inflate
+from meshfeed.formats.byte_strings import as_text, inflate
 from meshfeed.formats.examples import NOWHERE, every_row, nest, spans_of, spread
 from meshfeed.formats.features import BYTES, FLOAT, INT64, Key, Lists, find_features
 from meshfeed.formats.protobuf import read_fixed, refuse
@@ -118,7 +117,7 @@ class Leaf:
         if self.encoding == "none":
             return self._tensors(values, np.full(count, size))
         if self.encoding == "zlib":
-            values = as_bytes(Objects(decode_each(inflate, values, f"{self.name!r} is not zlib data")), "")
+            values = inflate(values, self.name)
         data, spans = spans_of(values)
         flat, counts = read_fixed(data, spans, np.uint8 if self.dtype == "bool" else self.dtype)
         return self._shaped(flat.astype(self.dtype, copy=False), counts, self.shape, shapes)

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,9 @@ class WebDataset(Format):
     def __post_init__(self) -> None:
         if self.record is not None:
             one_of("record", self.record, ["raw"])
+
+    def index_options(self) -> dict[str, Any]:
+        return {}
 
     def index(self, file: File) -> Index:
         codec = "gzip" if file.name.lower().endswith(".tgz") else codec_of(file.name)
@@ -161,8 +165,7 @@ def _decode_members(members: Bytes, name: str, ending: str) -> Column:
     rest, _, kind = ending.rpartition(".")
     complaint = f"its field {name!r} is not valid {kind}"
     if kind == "gz":
-        unpacked = as_bytes(Objects(decode_each(inflate, members, complaint)), name)
-        return _decode_members(unpacked, name, rest)
+        return _decode_members(inflate(members, name), name, rest)
     if kind in ("txt", "text", "transcript"):
         return as_text(members, name)
     if kind in ("cls", "cls2", "index", "inx", "id"):

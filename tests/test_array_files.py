@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from record_writers import described, npy, plain, put
+
+import meshfeed as mf
+
+CUBE = np.arange(60, dtype=np.int16).reshape(5, 3, 4)
+
+
+@pytest.mark.parametrize("array", [CUBE, np.asfortranarray(CUBE), CUBE.astype(">f4"), CUBE[:, 0, 0] > 20])
+def test_npy_rows(tmp_path, array):
+    dataset = mf.read(put(tmp_path / "a.npy", npy(array)))
+    assert described([row["array"] for row in dataset[::-1]]) == described(list(array[::-1]))
+    assert next(iter(dataset.batch(5)))["array"].dtype.isnative
+
+
+def test_changing_a_row_leaves_the_file_alone(tmp_path):
+    dataset = mf.read(put(tmp_path / "a.npy", npy(CUBE)))
+    dataset[0]["array"][:] = -1
+    assert (dataset[0]["array"] == CUBE[0]).all()
+
+
+def test_structured_arrays_give_their_fields(tmp_path):
+    array = np.array([(1, [0.5, 2], "é"), (2, [3, 4], "bc")], [("n", "i1"), ("xy", "f4", 2), ("s", "U2")])
+    path = put(tmp_path / "a.npy", npy(array))
+    assert plain(list(mf.read(path))) == [
+        {"n": 1, "xy": [0.5, 2], "s": "é"},
+        {"n": 2, "xy": [3, 4], "s": "bc"},
+    ]
+    assert list(mf.read(path, columns=["s"])) == [{"s": "é"}, {"s": "bc"}]
+
+
+def test_shards(tmp_path):
+    for number, strings in enumerate([["a", "b"], [], ["longer"]]):
+        put(tmp_path / f"{number}.npy", npy(np.array(strings, str)))
+    assert sorted(row["array"] for row in mf.read(tmp_path).shuffle(seed=0)) == ["a", "b", "longer"]
+    put(tmp_path / "3.npy", npy(CUBE))
+    with pytest.raises(mf.DataError, match=r"3\.npy.*int16\[3, 4\].*mf\.zip"):
+        mf.read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (npy(CUBE)[:-1], "truncated"),
+        (npy(CUBE) * 2, "several arrays"),
+        (npy(np.array([{}], object)), "pickled objects"),
+        (npy(np.array(1)), "first axis"),
+        (bytes(200), 'format="tokens"'),
+    ],
+    ids=range(5),
+)
+def test_bad_npy(tmp_path, data, message):
+    with pytest.raises(mf.DataError, match=rf"a\.npy.*{message}"):
+        mf.read(put(tmp_path / "a.npy", data))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz(tmp_path, save):
+    save(path := tmp_path / "a.npz", x=CUBE, y=np.arange(5), x_test=CUBE[:2])
+    with pytest.raises(mf.DataError, match=r"'x_test': \(2, 3, 4\).*`columns`"):
+        mf.read(path)
+    assert len(mf.read(path, columns=["x_test"])) == 2
+    batch = next(iter(mf.read(path, columns=["x", "y"]).shuffle(seed=0).batch(5)))
+    assert sorted(batch["y"]) == list(range(5))
+    assert described(batch["x"]) == described(CUBE[batch["y"]])
+    with pytest.raises(mf.DataError, match=r"a\.npz is truncated"):
+        mf.read(put(path, path.read_bytes()[:-30]))
