@@ -1,16 +1,22 @@
 """Files that are compressed whole, and the limits on what a file may unpack to."""
 
+import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.errors import DataError
+from meshfeed.core.memory import allocate
 from meshfeed.formats.storage import File
+from meshfeed.formats.stores import changed
 
 MAX_RECORD_BYTES = 1 << 30
 MAX_CHUNK_BYTES = 16 << 30
 MAX_RATIO = 500  # applies past `_FREE_BYTES`; real data seldom shrinks to under a fiftieth
-_FREE_BYTES = 512 << 20
+_FREE_BYTES = 256 << 20
+_BUFFER_BYTES = 1 << 20
 
 # Arrow's gzip codec also reads zlib streams and concatenated members.
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
@@ -31,30 +37,42 @@ def check_unpacked_size(what: object, stored: int, unpacked: int) -> None:
         )
 
 
-def pieces(file: File, codec: str | None, size: int = 4 << 20) -> Iterator[bytes]:
-    """The contents of a file, decompressed with `codec` if it has one, `size` bytes at a time."""
+@contextlib.contextmanager
+def _contents(file: File, codec: str | None) -> Iterator[Any]:
     if codec and not file.size:
         raise DataError(f"{file} is truncated: it has no byte 0, and even empty {codec} data has a header.")
-    done = 0
     with file.open() as raw:
-        # Unbuffered, the codec would wait for the GIL to read each 64 KiB.
-        stream = pa.input_stream(raw, codec, buffer_size=size) if codec else raw
-        while True:
-            try:
-                piece = stream.read(size)
-            except OSError as error:
-                if not codec or type(error) is not OSError or error.errno:  # not the codec's complaint
-                    raise
-                raise DataError(
-                    f"{file} is truncated, corrupt or not {codec} data, before byte {raw.tell()}: {error}"
-                ) from None
-            if not piece:
-                break
+        try:
+            # Unbuffered, the codec would wait for the GIL to read each 64 KiB.
+            stream = pa.input_stream(raw, codec, buffer_size=_BUFFER_BYTES) if codec else raw
+            yield stream
+        except OSError as error:
+            if not codec or type(error) is not OSError or error.errno:  # not the codec's complaint
+                raise
+            raise DataError(
+                f"{file} is truncated, corrupt or not {codec} data, before byte {raw.tell()}: {error}"
+            ) from None
+    file.check_unchanged()
+
+
+def pieces(file: File, codec: str | None, size: int = 4 << 20) -> Iterator[bytes]:
+    """The contents of a file, decompressed with `codec` if it has one, `size` bytes at a time."""
+    done = 0
+    with _contents(file, codec) as stream:
+        while piece := stream.read(size):
             done += len(piece)
             if codec:
                 check_unpacked_size(file, file.size, done)
             yield piece
-    file.check_unchanged()
+
+
+def read_start(file: File, codec: str | None, size: int) -> np.ndarray:
+    """The first `size` bytes of `pieces`, which an earlier pass has shown to exist, with no copy."""
+    data = allocate((size,), np.uint8)
+    with _contents(file, codec) as stream:
+        if stream.readinto(data) != size:
+            raise changed(file.url)
+    return data
 
 
 def read_whole(file: File, codec: str | None) -> bytearray:

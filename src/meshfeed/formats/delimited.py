@@ -121,7 +121,7 @@ class Csv(TextFormat):
             include_columns=self.fields,
         )
         tables = []
-        for _, text in as_lines(records.with_runs(records.starts, lengths)):
+        for text in as_lines(records.with_runs(records.starts, lengths)):
             block = pyarrow.csv.ReadOptions(use_threads=False, block_size=text.size + 1, column_names=names)
             tables.append(pyarrow.csv.read_csv(pa.BufferReader(text), block, parse, convert))
         table = pa.concat_tables(tables)
@@ -169,7 +169,7 @@ class _RowSplitter:
         at = 0 if self.started else self._skip_preamble(data[:_HEAD_BYTES].tobytes())
         assert self.delimiter is not None
         self.started, quoted = True, bool(self.format.quoted)
-        found = np.empty((3, len(data) // 2 + 1), np.int64)
+        found = np.empty((3, np.count_nonzero(data <= CR) + 1), np.int64)
         count, used, fault = _split_rows(data, at, last, ord(self.delimiter), quoted, found)
         starts, lengths, widths = found[:, :count].copy()
         if count and self.names is None:

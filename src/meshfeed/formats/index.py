@@ -90,7 +90,7 @@ class _StoredIndex(Index):
         if self._checked is None:
             self._checked = np.zeros(self._pages, bool)
         if len(pages := pages[~self._checked[pages]]):
-            pages, end = np.unique(pages), self._pages * _PAGE_WORDS
+            pages, end = pages[np.diff(pages, prepend=-1) != 0], self._pages * _PAGE_WORDS
             if (_checksums(words[:end].reshape(-1, _PAGE_WORDS)[pages]) != words[end:][pages]).any():
                 with contextlib.suppress(OSError):
                     os.unlink(self._path)

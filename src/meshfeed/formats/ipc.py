@@ -99,7 +99,7 @@ def _group(
         if not chunks or chunks[-1][1] >= _CHUNK_BYTES:
             bounds.append(end)
             chunks.append([0, 0])
-        batch.validate(full=True)  # `nbytes` follows offsets
+        batch.validate(full=True)  # once, so that reads can trust offsets and UTF-8
         bounds[-1] = end
         chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + batch.nbytes]
         check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(chunks[-1]))

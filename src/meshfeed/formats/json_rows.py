@@ -77,7 +77,7 @@ class Json(TextFormat):
         if MIXED not in self.types.values():
             options = pyarrow.json.ParseOptions(pa.schema(self.types), unexpected_field_behavior="ignore")
             try:
-                tables = [_parse(text, options) for _, text in as_lines(records)]
+                tables = [_parse(text, options) for text in as_lines(records)]
                 return from_table(pa.concat_tables(tables))
             except pa.ArrowException:
                 pass  # the index found the rows sound, so they hold what only Python reads, such as NaN
@@ -101,7 +101,7 @@ def _parse(text: pa.Buffer, options: pyarrow.json.ParseOptions | None = None) ->
 def _infer_with_arrow(records: Bytes) -> Types | None:
     """The types of some rows, or None unless Arrow reads them exactly."""
     types: Types = {}
-    for _, text in as_lines(records):
+    for text in as_lines(records):
         try:
             table = _parse(text)
         except pa.ArrowException:

@@ -29,7 +29,7 @@ class JsonSplitter:
         self.state = _NOTHING
 
     def __call__(self, data: np.ndarray, last: bool) -> Split:
-        starts, lengths = np.empty((2, len(data) // 2 + 1), np.int64)
+        starts, lengths = np.empty((2, np.count_nonzero(data == CLOSE_OBJECT)), np.int64)
         count, used, self.state, fault = _split_objects(data, self.state, starts, lengths)
         if not fault and self.state in (_ARRAY_START, _ITEM, _ITEM_COMMA):
             fault = _UNFINISHED

@@ -27,7 +27,7 @@ class Lines(TextFormat):
 
     def splitter(self, file: File) -> Splitter:
         def split(data: np.ndarray, last: bool) -> Split:
-            starts, lengths = np.empty((2, len(data) + 1), np.int64)
+            starts, lengths = np.empty((2, np.count_nonzero(data <= CR) + 1), np.int64)
             count, used, binary = _split_lines(data, last, self.blank_lines == "keep", starts, lengths)
             problem = "it holds a zero byte, so the file is corrupt or is not UTF-8 text." if binary else None
             return Split(starts[:count].copy(), lengths[:count].copy(), used, problem)

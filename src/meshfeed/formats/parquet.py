@@ -63,6 +63,7 @@ class Parquet(TableFormat):
                 table = reader.read_row_group(chunk, column_indices=leaves, use_threads=False)
             if file.is_local:
                 file.check_unchanged()
+            table.validate(full=True)  # kernels trust offsets and UTF-8 from here on
             return self.conform(table)
 
 

@@ -15,9 +15,10 @@ import pyarrow as pa
 
 from meshfeed.core.columns import Bytes, offsets_of
 from meshfeed.core.errors import DataError
+from meshfeed.core.memory import allocate
 from meshfeed.formats import stores
 
-MAX_MAPS = 8192  # Linux allows a process 65,530. A map holds no file descriptor.
+MAX_MAPS = 24_000  # Linux allows a process 65,530. A map holds no file descriptor.
 _MERGE_GAP = 128 << 10  # reading this much more is quicker than another request
 _REQUEST_BYTES = 8 << 20  # longer ranges are fetched as several requests at once
 
@@ -70,6 +71,17 @@ class File:
         with self.open() as stream:
             stream.seek(start)
             data = stream.read(stop - start)
+        self.check_unchanged()
+        return data
+
+    def read_array(self, start: int, stop: int) -> np.ndarray:
+        """`read`, for a long range within the file, as uint8 on recycled pages."""
+        if not self.is_local:
+            return np.frombuffer(self.read(start, stop), np.uint8)
+        data = allocate((stop - start,), np.uint8)
+        with self.open() as stream:
+            stream.seek(start)
+            stream.readinto(data)  # type: ignore[attr-defined]
         self.check_unchanged()
         return data
 

@@ -109,7 +109,6 @@ class TableFormat(Format):
         for name, kind in self.types.items():
             values = table[name] if name in present else pa.nulls(len(table), kind)
             try:
-                values.validate(full=True)  # kernels trust offsets and UTF-8 from here on
                 fields[name] = from_arrow(values if values.type == kind else values.cast(kind))
             except pa.ArrowException as error:
                 raise pa.ArrowInvalid(f"column {name!r} is not valid as {kind}: {error}") from None
