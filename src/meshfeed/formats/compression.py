@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ MAX_RECORD_BYTES = 1 << 30
 MAX_CHUNK_BYTES = 16 << 30
 MAX_RATIO = 500  # applies past `_FREE_BYTES`; real data seldom shrinks to under a fiftieth
 _FREE_BYTES = 256 << 20
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 512 << 10
 
 # Arrow's gzip codec also reads zlib streams and concatenated members.
 CODECS = {".gz": "gzip", ".gzip": "gzip", ".zlib": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
@@ -38,14 +38,15 @@ def check_unpacked_size(what: object, stored: int, unpacked: int) -> None:
 
 
 @contextlib.contextmanager
-def _contents(file: File, codec: str | None) -> Iterator[Any]:
+def _contents(file: File, codec: str | None) -> Iterator[tuple[Any, BinaryIO]]:
+    """The decompressed stream, and the stored one beneath it."""
     if codec and not file.size:
         raise DataError(f"{file} is truncated: it has no byte 0, and even empty {codec} data has a header.")
     with file.open() as raw:
         try:
             # Unbuffered, the codec would wait for the GIL to read each 64 KiB.
             stream = pa.input_stream(raw, codec, buffer_size=_BUFFER_BYTES) if codec else raw
-            yield stream
+            yield stream, raw
         except OSError as error:
             if not codec or type(error) is not OSError or error.errno:  # not the codec's complaint
                 raise
@@ -58,18 +59,18 @@ def _contents(file: File, codec: str | None) -> Iterator[Any]:
 def pieces(file: File, codec: str | None, size: int = 4 << 20) -> Iterator[bytes]:
     """The contents of a file, decompressed with `codec` if it has one, `size` bytes at a time."""
     done = 0
-    with _contents(file, codec) as stream:
+    with _contents(file, codec) as (stream, raw):
         while piece := stream.read(size):
             done += len(piece)
             if codec:
-                check_unpacked_size(file, file.size, done)
+                check_unpacked_size(file, raw.tell(), done)
             yield piece
 
 
 def read_start(file: File, codec: str | None, size: int) -> np.ndarray:
     """The first `size` bytes of `pieces`, which an earlier pass has shown to exist, with no copy."""
     data = allocate((size,), np.uint8)
-    with _contents(file, codec) as stream:
+    with _contents(file, codec) as (stream, _):
         if stream.readinto(data) != size:
             raise changed(file.url)
     return data

@@ -208,8 +208,8 @@ class WebStore(Store):
             connector = aiohttp.TCPConnector(limit=CONCURRENT_LOOKUPS)
             stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
             # The bytes must arrive as stored, even those of a .gz file served with a Content-Encoding.
-            defaults = {"connector": connector, "timeout": stall, "auto_decompress": False, "trust_env": True}
-            return aiohttp.ClientSession(**defaults | arguments)
+            arguments = {"timeout": stall, "auto_decompress": False, "trust_env": True, **arguments}
+            return aiohttp.ClientSession(connector=connector, **arguments)
 
         headers = {"Accept-Encoding": "identity", **options.get("headers", {})}
         self.web = fsspec.filesystem("http", **{**options, "headers": headers, "get_client": connect})

@@ -57,7 +57,7 @@ class Scan:
         self.end = 0  # of the last record
 
     def __iter__(self) -> Iterator[Bytes]:
-        held: list[bytes] = []
+        held: list[bytes | memoryview] = []
         size = needed = 0
         for piece in itertools.chain(self._pieces(), [b""]):
             held.append(piece)
@@ -74,7 +74,7 @@ class Scan:
                 self.end = self.offset + int(starts[-1] + lengths[-1])
                 yield records
             self.count, self.offset, size = self.count + len(records), self.offset + used, size - used
-            held, needed = [data[used:].tobytes()], min(2 * size, MAX_TEXT_RECORD_BYTES + 1)
+            held, needed = [data[used:].data], min(2 * size, MAX_TEXT_RECORD_BYTES + 1)
 
     def _pieces(self) -> Iterator[bytes]:
         stream = pieces(self.file, codec_of(self.file.name), _SCAN_BYTES)
