@@ -1,0 +1,184 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pictures import MODES, decoded, distance, encode, photo, pillow
+from PIL import Image, ImageFile
+
+import meshfeed as mf
+
+CROP = mf.image.random_resized_crop(48), mf.image.random_flip()
+KINDS = {
+    "jpeg": ("JPEG", "RGB", {}),
+    "progressive": ("JPEG", "RGB", {"progressive": True}),
+    "grey jpeg": ("JPEG", "L", {}),
+    "cmyk": ("JPEG", "CMYK", {}),
+    "png": ("PNG", "RGB", {}),
+    "alpha": ("PNG", "RGBA", {}),
+    "grey and alpha": ("PNG", "LA", {}),
+    "palette": ("PNG", "P", {"transparency": bytes(range(200))}),
+    "one bit": ("PNG", "1", {}),
+    "webp": ("WEBP", "RGB", {}),
+    "lossless webp": ("WEBP", "RGBA", {"lossless": True}),
+}
+
+
+def file_of(kind, height=61, width=83, **more):
+    format, mode, options = KINDS[kind]
+    image = Image.fromarray(photo(height, width, channels=4))
+    return encode((image if "A" in mode else image.convert("RGB")).convert(mode), format, **options, **more)
+
+
+@pytest.mark.parametrize("channels", MODES)
+def test_every_kind_of_file_gives_pillows_pixels(channels):
+    files = [file_of(kind) for kind in KINDS]
+    for kind, file, pixels in zip(KINDS, files, decoded(files, channels=channels), strict=True):
+        assert pixels.dtype == np.uint8
+        assert distance(pixels, pillow(file, channels)).mean() <= (0.5 if channels == 1 else 0.05), kind
+
+
+@pytest.mark.parametrize("channels", MODES)
+def test_sample_files_give_pillows_pixels(samples, channels):
+    paths = sorted([*(samples / "jpeg").iterdir(), *(samples / "png").iterdir()])
+    files = [path.read_bytes() for path in paths]
+    whole = decoded(files, channels=channels)
+    small = decoded(files, mf.image.resize((40, 30)), channels=channels)
+    for path, file, pixels, resized in zip(paths, files, whole, small, strict=True):
+        expected = pillow(file, channels)
+        assert distance(pixels, expected).mean() < 0.5, path
+        if channels < 4:
+            assert distance(resized, expected.resize((30, 40), Image.BILINEAR)).mean() < 2, path
+
+
+def test_sixteen_bit_grey_is_scaled_and_not_clipped():
+    grey = photo(20, 30, channels=1)
+    [pixels] = decoded([encode(grey[..., 0].astype(np.uint16) * 257, "PNG")], channels=1)
+    np.testing.assert_array_equal(pixels, grey)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "progressive", "cmyk", "png", "lossless webp"])
+@pytest.mark.parametrize("orient", [True, False])
+def test_every_orientation_on_every_path(kind, orient):
+    files = [file_of(kind, orientation=orientation) for orientation in range(1, 9)] * 2
+    upright = [np.asarray(pillow(file, orient=orient)) for file in files]
+    assert len({pixels.tobytes() for pixels in upright}) == (8 if orient else 1)
+    for steps in (), CROP, (mf.image.center_crop((30, 21)),), (mf.image.resize(40),):
+        for pixels, expected in zip(
+            decoded(files, *steps, orient=orient), decoded(upright, *steps), strict=True
+        ):
+            assert distance(pixels, expected).max() <= 1
+
+
+def test_orientation_in_little_endian_exif_and_in_xmp():
+    exif = b"Exif\0\0II*\0" + struct.pack("<IHHHIHHI", 8, 1, 0x0112, 3, 1, 6, 0, 0)
+    files = [file_of("jpeg", exif=exif), file_of("jpeg", xmp=b'<x tiff:Orientation="6"/>')]
+    assert [pixels.shape for pixels in decoded(files)] == [(83, 61, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"subsampling": 0, "quality": 100},
+        {"subsampling": 1, "quality": 90, "optimize": True},
+        {"subsampling": 2, "quality": 20, "optimize": True},
+        {"subsampling": 2, "restart_marker_blocks": 3},
+        {"subsampling": 0, "restart_marker_rows": 1},
+        {"keep_rgb": True},
+    ],
+    ids=str,
+)
+def test_decoding_a_crop_equals_cropping_the_decoded_image(options):
+    noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
+    images = [photo(131, 157), photo(160, 96), photo(99, 140, channels=1)[..., 0], photo(9, 150), noise]
+    files = [encode(image, "JPEG", **options) for image in images if image.ndim == 3] * 20
+    files += [encode(images[2], "JPEG", **{**options, "keep_rgb": False})] * 20
+    steps = mf.image.random_resized_crop(64, scale=(0.01, 0.8)), mf.image.random_flip()
+    whole = [np.asarray(pillow(file)) for file in files]
+    assert distance(np.stack(decoded(files, *steps)), np.stack(decoded(whole, *steps))).max() <= 1
+
+
+@pytest.mark.parametrize("size", [200, 100, 50, 20])
+def test_shrinking_inside_the_decoder_stays_close(size):
+    files = [
+        encode(photo(701, 933), "JPEG", orientation=orientation, quality=90) for orientation in (1, 7)
+    ] * 4
+    steps = [mf.image.random_resized_crop(size)]
+    whole = [np.asarray(pillow(file)) for file in files]
+    assert distance(np.stack(decoded(files, *steps)), np.stack(decoded(whole, *steps))).mean() < 1.5
+
+
+def test_harmless_oddities_of_a_jpeg_are_accepted():
+    file = file_of("jpeg")
+    tables = file.index(b"\xff\xdb")
+    odd = [file + bytes(100), file + b"a trailer", file[:tables] + b"stray" + file[tables:]]
+    for steps in (), CROP:
+        assert distance(np.stack(decoded(odd, *steps)), np.stack(decoded([file] * 3, *steps))).max() <= 1
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "progressive", "cmyk", "png", "webp"])
+@pytest.mark.parametrize("share", [0.02, 0.5, 0.97])
+def test_a_truncated_file_raises_whatever_the_crop(kind, share, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    file = file_of(kind, 200, 100)
+    for steps in (), (mf.image.center_crop(20),):
+        with pytest.raises(mf.DataError, match=r"truncated.*on_error"):
+            decoded([file[: int(share * len(file))]], *steps)
+
+
+def test_an_end_marker_does_not_hide_a_cut():
+    file = file_of("jpeg", 200, 100)
+    thumbnail = b"\xff\xe5" + struct.pack(">H", len(file) + 2) + file
+    for cut in file[:-300] + b"\xff\xd9", file[:2] + thumbnail + file[2:-300]:
+        with pytest.raises(mf.DataError, match="truncated"):
+            decoded([cut], mf.image.center_crop(20))
+
+
+def test_the_pixel_limit_is_checked_before_decoding():
+    jpeg, png = bytearray(file_of("jpeg")), bytearray(file_of("png"))
+    struct.pack_into(">HH", jpeg, jpeg.index(b"\xff\xc0") + 5, 60_000, 60_000)
+    struct.pack_into(">II", png, 16, 60_000, 60_000)
+    struct.pack_into(">I", png, 29, zlib.crc32(png[12:29]))
+    for file in jpeg, png:
+        with pytest.raises(mf.DataError, match=r"limit of 178,?956,?970 pixels"):
+            decoded([bytes(file)], mf.image.resize(8))
+
+
+def test_damaged_jpegs_give_the_same_rows_in_any_company():
+    rng, files = np.random.default_rng(0), []
+    clean = [file_of("jpeg"), file_of("jpeg", optimize=True, restart_marker_blocks=2, orientation=6)]
+    for number in range(300):
+        file = np.frombuffer(clean[number % 2], np.uint8).copy()
+        file[rng.integers(len(file), size=2)] = rng.integers(256, size=2)
+        files.append(file.tobytes())
+    step = mf.image.center_crop(24)
+    forwards, backwards = decoded(files, step, on_error="skip"), decoded(files[::-1], step, on_error="skip")
+    assert 0 < len(forwards) < len(files)
+    np.testing.assert_array_equal(forwards, backwards[::-1])
+
+
+def test_rows_may_hold_images_in_any_form(tmp_path):
+    pixels = photo(20, 30)
+    file = encode(pixels, "PNG")
+    (tmp_path / "a.png").write_bytes(file)
+    stored, linked = {"bytes": file, "path": "a.png"}, {"bytes": None, "path": str(tmp_path / "a.png")}
+    forms = [file, bytearray(file), pixels, stored, linked, Image.open(io.BytesIO(file))]
+    for image in decoded(forms):
+        np.testing.assert_array_equal(image, pixels)
+    for form in forms:
+        np.testing.assert_array_equal(mf.source([form]).decode_image()[0], pixels)
+    for rows in [stored], [stored, linked]:
+        dataset = mf.source(pa.table({"photo": rows, "label": range(len(rows))})).decode_image(field="photo")
+        assert [(row["photo"].tolist(), row["label"]) for row in dataset] == [
+            (pixels.tolist(), label) for label in range(len(rows))
+        ]
+    image, label = mf.source([(file, 7)]).decode_image(field=0)[0]
+    assert (image.shape, label) == ((20, 30, 3), 7)
+
+
+@pytest.mark.parametrize("value", ["a.png", 3, np.zeros((8, 8, 3)), np.zeros((3, 8, 8), np.uint8)], ids=type)
+def test_a_field_that_holds_no_images_raises_even_when_skipping(value):
+    with pytest.raises(mf.DataError, match="An image must be"):
+        decoded([value], on_error="skip")
