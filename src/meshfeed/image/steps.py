@@ -1,5 +1,6 @@
 """Resizing, cropping and flipping, as moves of a window over many images at once."""
 
+import math
 import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from meshfeed.core.errors import whole_number
-from meshfeed.core.hashing import combine
+from meshfeed.core.hashing import scramble
+from meshfeed.core.kernels import kernel
 from meshfeed.image.windows import MOST_PIXELS, Windows
 
 Size = int | tuple[int, int]
 ATTEMPTS = 10  # at a random crop that fits, before the central one is taken
+FRACTIONS = 1 << 53  # that a float64 tells apart between 0 and 1
 
 
 class Step(ABC):
@@ -104,20 +107,7 @@ class RandomResizedCrop(Step):
     name, random, resizes = "random_resized_crop", True, True
 
     def move(self, windows: Windows, seeds: np.ndarray) -> dict[int, str]:
-        sizes, draws = windows.sizes, _uniform(seeds, 2 * ATTEMPTS + 2)
-        height, width = sizes[:, :1], sizes[:, 1:]
-        areas = height * width * _between(self.scale, draws[:, :ATTEMPTS])
-        ratios = np.exp(_between(np.log(self.ratio), draws[:, ATTEMPTS:-2]))
-        heights, widths = np.rint(np.sqrt(areas / ratios)), np.rint(np.sqrt(areas * ratios))
-        fits = (heights >= 1) & (heights <= height) & (widths >= 1) & (widths <= width)
-        first = np.arange(len(sizes)), fits.argmax(1)
-        crops = np.column_stack([heights[first], widths[first]])
-        corners = np.floor(draws[:, -2:] * (sizes - crops + 1))
-        if (missed := ~fits[first]).any():
-            largest = np.rint(np.hstack([width / self.ratio[0], height * self.ratio[1]]))
-            crops[missed] = np.clip(largest, 1, sizes)[missed]
-            corners[missed] = (sizes - crops)[missed] // 2
-        windows.crop(corners, crops)
+        windows.crop(*_random_crops(windows.sizes.copy(), seeds, self.scale, self.ratio))
         windows.resize(self.size)
         return {}
 
@@ -128,19 +118,37 @@ class RandomFlip(Step):
     name, random = "random_flip", True
 
     def move(self, windows: Windows, seeds: np.ndarray) -> dict[int, str]:
-        windows.mirror(_uniform(seeds, 1) < (0, self.probability))
+        windows.mirror(seeds[:, None] % FRACTIONS < (0, self.probability * FRACTIONS))
         return {}
 
 
-def _uniform(seeds: np.ndarray, count: int) -> np.ndarray:
-    """`count` numbers from [0, 1) for each seed."""
-    bits = combine(seeds.repeat(count), np.arange(len(seeds) * count) % count)
-    return (bits.view(np.uint64) >> 11).reshape(-1, count) * 2.0**-53
+@kernel
+def _random_crops(
+    sizes: np.ndarray, seeds: np.ndarray, scale: tuple[float, float], ratio: tuple[float, float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The corner and the size of each image's crop."""
+    corners, crops = np.empty_like(sizes), np.empty_like(sizes)
+    for i in range(len(sizes)):
+        height, width = sizes[i, 0], sizes[i, 1]
+        for attempt in range(ATTEMPTS):
+            area = height * width * (scale[0] + (scale[1] - scale[0]) * _uniform(seeds[i], 2 + 2 * attempt))
+            shape = ratio[0] * (ratio[1] / ratio[0]) ** _uniform(seeds[i], 3 + 2 * attempt)
+            crops[i, 0], crops[i, 1] = round(math.sqrt(area / shape)), round(math.sqrt(area * shape))
+            if fits := 1 <= crops[i, 0] <= height and 1 <= crops[i, 1] <= width:
+                break
+        else:
+            crops[i, 0] = max(1, round(min(height, width / ratio[0])))
+            crops[i, 1] = max(1, round(min(width, height * ratio[1])))
+        for axis in range(2):
+            spare = sizes[i, axis] - crops[i, axis]
+            corners[i, axis] = math.floor((spare + 1) * _uniform(seeds[i], axis) if fits else spare / 2)
+    return corners, crops
 
 
-def _between(bounds: tuple[float, float] | np.ndarray, draws: np.ndarray) -> np.ndarray:
-    low, high = bounds
-    return low + (high - low) * draws
+@kernel
+def _uniform(seed: int, draw: int) -> float:
+    """A number from [0, 1)."""
+    return (scramble(np.uint64(seed) ^ scramble(np.uint64(draw))) >> np.uint64(11)) / FRACTIONS
 
 
 def _pair(size: Any) -> tuple[int, int]:
