@@ -129,7 +129,7 @@ def archives(folder, rng):
         data = tar([(name, damage(data, rng) if rng.random() < 0.3 else data) for name, data in members])
     else:
         data = damage(tar(members)[:8192], rng)
-    assert len(list(mf.read(put(folder / "a.tar", data)))) == 2
+    assert len(list(mf.read(put(folder / "a.tar", data)))) >= 2  # no checksum covers a PAX name
 
 
 def main(seed, rounds):

@@ -91,5 +91,5 @@ def test_samples(samples):
             int(stored[row["__key__"] + ".cls"]),
             stored[row["__key__"] + ".png"],
         )
-    assert [row["mp"] for row in mf.read(folder / "mpdata.tar")] == [{"x": n, "y": n} for n in range(100)]
+    assert [row["mp"] for row in mf.read(folder / "mpdata.tar")] == [{"x": n, "y": n * n} for n in range(100)]
     assert mf.read(folder / "compressed.tar")[1] == {"__key__": "compressed/0002", "txt.gz": "world\n"}

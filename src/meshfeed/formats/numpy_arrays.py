@@ -22,6 +22,7 @@ from meshfeed.formats.protocol import Format, RowError
 from meshfeed.formats.storage import File
 
 FIELD = "array"
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_ENTRY = struct.Struct("<26xHH")  # a member's own header, up to the lengths of its name and extras
 
 
@@ -113,6 +114,9 @@ def _archive(file: File) -> Iterator[zipfile.ZipFile]:
     with file.open(1 << 18) as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
+                for member in archive.infolist():
+                    if not 0 <= member.header_offset < file.size or member.compress_type not in _METHODS:
+                        raise zipfile.BadZipFile(f"{member.filename!r} has a bad offset or compression")
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDecodeError) as error:
             raise DataError(f"{file} is truncated, corrupt or no .npz archive: {error}") from None

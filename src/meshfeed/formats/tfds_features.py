@@ -183,7 +183,7 @@ def list_leaves(node: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator
     """The tensors below a node. A node of an unknown kind raises a `KeyError`."""
     kind, content = _unwrap(node)
     if kind == "featuresdict":
-        children = content if "content" in node and "features" not in content else content.get("features", {})
+        children = content if "content" in node and "proto_cls" not in node else content.get("features", {})
         for name in sorted(children):
             yield from list_leaves(children[name], (*path, name))
     elif kind in ("sequence", "dataset"):
@@ -214,7 +214,8 @@ def list_leaves(node: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator
 def _unwrap(node: Mapping[str, Any]) -> tuple[str, Any]:
     """A node's kind and contents. Files from before 2022 spell them `type` and `content`."""
     if "content" in node:
-        return node["type"].rpartition(".")[2].lower(), node["content"]
+        kind, content = node["type"].rpartition(".")[2].lower(), node["content"]
+        return kind, json.loads(content) if isinstance(content, str) else content
     (key,) = set(node) - {"pythonClassName", "description", "valueRange"}
     if key == "jsonFeature":
         return node["pythonClassName"].rpartition(".")[2].lower(), json.loads(node[key]["json"])
