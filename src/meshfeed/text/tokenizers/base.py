@@ -4,13 +4,12 @@ import itertools
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from meshfeed.core.columns import Objects, Ragged, Text, concat, offsets_of
-from meshfeed.core.views import as_bytes
+from meshfeed.core.columns import Ragged, Text, concat, offsets_of
 
 # An engine returns the ids of each text, and the rows that it leaves to the library.
 Engine = Callable[[Text], tuple[Ragged, np.ndarray]]
@@ -33,8 +32,11 @@ class Tokenizer(ABC):
     """Text to ids, with special-token parsing, automatic BOS and EOS, truncation and padding off."""
 
     fingerprint: str  # the same wherever the file lies, and under any version of its library
-    size: int  # one more than the largest id
     special: dict[str, int]  # the control tokens, which no text encodes to
+    stripping: tuple[Collection[str], Collection[str]] = (
+        (),
+        (),
+    )  # those that take the whitespace before, after
     bos_id: int | None = None
     eos_id: int | None = None
 
@@ -54,6 +56,13 @@ class Tokenizer(ABC):
     @abstractmethod
     def build_engine(self) -> Engine | None:
         """A faster way to the same ids, if the tokenizer's structure allows one."""
+
+    def id_of(self, token: str) -> int | None:
+        return self.special.get(token)
+
+    def continuation(self) -> "Tokenizer":
+        """The tokenizer for text that follows a control token."""
+        return self
 
     def encode(self, texts: Text) -> Ragged:
         """int32 ids for each text, which must be valid UTF-8."""
@@ -110,8 +119,12 @@ def shared(kind: type[Tokenizer], definition: bytes) -> Tokenizer:
 
 
 def as_text(strings: Sequence[str]) -> Text:
-    packed = as_bytes(Objects(list(strings)), "text")
-    return Text(packed.values, packed.starts, packed.lengths)
+    return as_runs(list(map(str.encode, strings)))
+
+
+def as_runs(rows: Sequence[bytes]) -> Text:
+    offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+    return Text.from_offsets(np.frombuffer(b"".join(rows), np.uint8), offsets)
 
 
 def as_ids(rows: Sequence[Sequence[int]]) -> Ragged:

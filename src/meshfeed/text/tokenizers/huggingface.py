@@ -1,15 +1,21 @@
 """`tokenizer.json`, under `tokenizers` 0.2x and 1.x."""
 
+import functools
 import json
+import operator
 import os
+import re
+import unicodedata
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from meshfeed.core.columns import Ragged, Text
+from meshfeed.core.columns import Ragged, Text, offsets_of
 from meshfeed.core.hashing import digest
-from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids, as_text
+from meshfeed.text.tokenizers import patterns, structure, words
+from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids, as_text, shared
+from meshfeed.text.tokenizers.bpe import BytePairs
 
 # Its ids stand for the normalizer and the pre-tokenizer, whose JSON differs between library versions.
 FINGERPRINT_TEXT = "It's  Héllo, WORLD!\n\n\t12345 ﬁne e\u0301 camelCase 你好 Мир "
@@ -27,9 +33,10 @@ class HuggingFace(Tokenizer):
             self.vocab = model["vocab"]
         self.merges = [m.split(" ") if isinstance(m, str) else m for m in model.get("merges", ())]
         self.special = {token["content"]: token["id"] for token in added if token["special"]}
-        self.added = [token for token in added if not token["special"]]
-        names = self.vocab | {token["content"]: token["id"] for token in added}
-        self.size = max(names.values()) + 1
+        self.added = [token["content"] for token in added if not token["special"]]
+        left, right = ({t["content"] for t in added if t.get(side)} for side in ("lstrip", "rstrip"))
+        self.stripping = left, right
+        self._names = names = self.vocab | {token["content"]: token["id"] for token in added}
 
         self._decoder = self._encoder = _compile(definition.decode())
         if model.get("dropout") or is_unigram or model.get("type") == "WordLevel":
@@ -43,23 +50,80 @@ class HuggingFace(Tokenizer):
         )
 
     def encode_with_library(self, texts: Text) -> Ragged:
-        if hasattr(self._encoder, "encode_batch_fast"):
-            encodings = self._encoder.encode_batch_fast(texts.rows(), add_special_tokens=False)
-        else:
-            encodings = self._encoder.encode_batch(
-                texts.rows(),
-                add_special_tokens=False,
-                encode_special_tokens=True,
-                padding=None,
-                truncation=None,
-            )
-        return as_ids([encoding.ids for encoding in encodings])
+        return _encode(self._encoder, texts)
 
     def decode(self, ids: list[int]) -> str:
         return self._decoder.decode(ids, skip_special_tokens=False)
 
+    def id_of(self, token: str) -> int | None:
+        return self._names.get(token)
+
+    @functools.cached_property
+    def without_digit_split(self) -> Tokenizer:
+        splits = structure.steps(self.spec, "pre_tokenizer")
+        if [step["type"] for step in splits] != ["Digits", "ByteLevel"]:
+            return self
+        return shared(HuggingFace, json.dumps(self.spec | {"pre_tokenizer": splits[1]}).encode())
+
+    def continuation(self) -> Tokenizer:
+        # A `Metaspace` step may put its space before the first text only.
+        first = rb'("prepend(?:_scheme)?":\s*)"first"'
+        definition, found = re.subn(first, rb'\1"never"', self.definition)
+        return shared(HuggingFace, definition) if found else self
+
     def build_engine(self) -> Engine | None:
+        if rules := structure.byte_level_rules(self.spec):
+            engine = words.avoiding(self.added, self._byte_pairs(rules))
+            return (
+                functools.partial(_if_composed, engine)
+                if structure.steps(self.spec, "normalizer")
+                else engine
+            )
+        if hasattr(tokenizers, "CompiledTokenizer"):
+            return None  # this version is quicker on whole texts than on the words of them
+        if structure.drops_whitespace(self.spec) and all(token.split() == [token] for token in self.added):
+            return words.word_by_word(self.encode_with_library)
+        if prefix := structure.space_prefix(self.spec):
+            bare: dict[str, Any] = {
+                "normalizer": structure.SPELL_SPACES,
+                "pre_tokenizer": None,
+                "added_tokens": [],
+            }
+            encode = functools.partial(_encode, _compile(json.dumps(_for_plain_text(self.spec | bare, {}))))
+            added = [token.replace("▁", " ").strip() or token for token in self.added]
+            return words.over_kept_spaces(encode, self.vocab, prefix=prefix, avoid=added)
         return None
+
+    def _byte_pairs(self, rules: patterns.Rules) -> Engine:
+        # Byte-level vocabularies spell each byte as a printable character.
+        printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        others = sorted(set(range(256)) - set(printable))
+        byte_of = np.full(0x110000, 0xFF, np.uint8)  # UTF-8 never holds FF
+        byte_of[printable + list(range(256, 256 + len(others)))] = printable + others
+        names = list(self.vocab)
+        spelled = byte_of[np.frombuffer("".join(names).encode("utf-32-le"), "<u4")]
+        tokens = Text.from_offsets(spelled, offsets_of(np.fromiter(map(len, names), np.int64)))
+        left, right = zip(*self.merges, strict=True)
+        sides = left, right, map(operator.add, left, right)
+        merges = np.array([np.fromiter(map(self.vocab.__getitem__, side), np.int64) for side in sides])
+        ids, whole = np.fromiter(self.vocab.values(), np.int64), self.spec["model"].get("ignore_merges")
+        return BytePairs(tokens, ids, merges, np.arange(len(left)), rules, takes_whole=bool(whole))
+
+
+def _if_composed(engine: Engine, texts: Text) -> tuple[Ragged, np.ndarray]:
+    """Leave to the library the texts that NFC would change."""
+    ids, left = engine(texts)
+    composed = np.fromiter(map(functools.partial(unicodedata.is_normalized, "NFC"), texts.rows()), bool)
+    return ids, np.union1d(left, np.flatnonzero(~composed))
+
+
+def _encode(library: Any, texts: Text) -> Ragged:
+    if hasattr(tokenizers, "CompiledTokenizer"):
+        plain = {"encode_special_tokens": True, "padding": None, "truncation": None}
+        encodings = library.encode_batch(texts.rows(), add_special_tokens=False, **plain)
+    else:
+        encodings = library.encode_batch_fast(texts.rows(), add_special_tokens=False)
+    return as_ids([encoding.ids for encoding in encodings])
 
 
 def _compile(definition: str) -> Any:

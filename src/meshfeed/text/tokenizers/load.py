@@ -27,7 +27,7 @@ class Loaded:
     """A tokenizer, and the files beside it, which are read only when a step needs them."""
 
     tokenizer: Tokenizer
-    folder: Folder = {}.get
+    folder: Folder = lambda file: None
 
     def named_tokens(self) -> dict[str, str]:
         """`{"eos_token": "</s>"}` and the like, as a chat template sees them."""
@@ -38,8 +38,8 @@ class Loaded:
     def token_id(self, role: str) -> int | None:
         """The id of `"bos"` or `"eos"`, if the tokenizer has one."""
         tokenizer = self.tokenizer
-        if (name := self.named_tokens().get(f"{role}_token")) in tokenizer.special:
-            return tokenizer.special[name]
+        if (named := tokenizer.id_of(self.named_tokens().get(f"{role}_token", ""))) is not None:
+            return named
         if (own := getattr(tokenizer, f"{role}_id")) is not None:
             return own
         if (stated := self._json("config.json").get(f"{role}_token_id")) in list(tokenizer.special.values()):
@@ -47,6 +47,13 @@ class Loaded:
         return next(
             (tokenizer.special[name] for name in USUAL_NAMES[role] if name in tokenizer.special), None
         )
+
+    def chat_tokenizer(self) -> Tokenizer:
+        """The tokenizer as `transformers` builds it, whose GPT-2 class ignores the file's digit splitting."""
+        declared = self._json("tokenizer_config.json").get("tokenizer_class")
+        if declared in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+            return getattr(self.tokenizer, "without_digit_split", self.tokenizer)
+        return self.tokenizer
 
     def chat_templates(self) -> dict[str, str]:
         """The templates by name. A single one is named `default`."""

@@ -6,10 +6,14 @@ import json
 from types import ModuleType
 from typing import Any
 
-from meshfeed.core.columns import Ragged, Text
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.columns import Ragged, Text, ranks_within
 from meshfeed.core.errors import import_extra
 from meshfeed.text.tokenizers import patterns
-from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids
+from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids, as_runs
+from meshfeed.text.tokenizers.bpe import BytePairs
 
 NAMES = ("r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base", "o200k_harmony")
 
@@ -65,7 +69,6 @@ class Tiktoken(Tokenizer):
             "meshfeed", pat_str=self.pattern, mergeable_ranks=self.ranks, special_tokens=self.special
         )
         self.fingerprint = hashlib.blake2b(definition, digest_size=8).hexdigest()
-        self.size = self._library.n_vocab
 
     def encode_with_library(self, texts: Text) -> Ragged:
         return as_ids(list(map(self._library.encode_ordinary, texts.rows())))
@@ -74,4 +77,17 @@ class Tiktoken(Tokenizer):
         return self._library.decode(ids)
 
     def build_engine(self) -> Engine | None:
-        return None
+        if self.pattern not in patterns.RULES:
+            return None
+        from pyarrow import compute
+
+        # Any two tokens that spell a third one merge, in the order of its rank.
+        tokens, ids = as_runs(list(self.ranks)), np.fromiter(self.ranks.values(), np.int64)
+        whole, cuts = np.repeat(np.arange(len(ids)), tokens.lengths - 1), ranks_within(tokens.lengths - 1) + 1
+        starts, lengths = tokens.starts[whole], tokens.lengths[whole]
+        halves = tokens.with_runs(np.append(starts, starts + cuts), np.append(cuts, lengths - cuts))
+        vocabulary = tokens.to_arrow().view(pa.large_binary())
+        found = compute.index_in(halves.to_arrow().view(pa.large_binary()), vocabulary).fill_null(-1)
+        left, right = np.from_dlpack(found).reshape(2, -1)
+        merges = ids[np.array([left, right, whole])[:, (left >= 0) & (right >= 0)]]
+        return BytePairs(tokens, ids, merges, merges[2], patterns.RULES[self.pattern], takes_whole=True)
