@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from meshfeed.core.columns import Column
+from meshfeed.core.columns import Column, offsets_of
+
+LEAST_ROW_BYTES = 64  # what a row counts for in a shuffle window, however small it is
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,14 @@ class Chunks:
 
     offsets: np.ndarray  # n + 1 row boundaries, int64
     sizes: np.ndarray  # n uncompressed sizes in bytes, of all columns, int64
+
+    def moved(self, offsets: np.ndarray) -> "Chunks":
+        """The same chunks with new boundaries, less those that are left with no rows."""
+        kept = np.flatnonzero(np.diff(offsets))
+        return Chunks(np.append(offsets[kept], offsets[-1]), self.sizes[kept])
+
+    def tiled(self, times: int) -> "Chunks":
+        return Chunks(offsets_of(np.tile(np.diff(self.offsets), times)), np.tile(self.sizes, times))
 
 
 class Source(ABC):

@@ -1,0 +1,157 @@
+"""The sequential side of a pass: it sizes jobs, keeps the workers busy and takes results in order."""
+
+import os
+from collections import deque
+from collections.abc import Hashable, Iterator
+from concurrent.futures import CancelledError, Future
+from typing import Generic, Protocol, TypeVar
+
+from meshfeed.core.errors import whole_number
+from meshfeed.core.jobs import Job, Outcome, Run, execute
+from meshfeed.core.node import Node
+from meshfeed.core.tally import Tally
+
+FIRST_ROWS = 32
+MOST_ROWS = 1 << 16
+JOB_BYTES = 8 << 20
+STAGE_BYTES = 192 << 20  # for the jobs in flight at one step, over all feeds and parts of a mix
+JOB_CPU_SECONDS = 0.04
+JOB_WALL_SECONDS = 1.0
+
+Tag = TypeVar("Tag")
+
+
+class Workers(Protocol):
+    """Where jobs run. A pool is made for one `Run`, and calls `execute(run, job)`."""
+
+    count: int  # how many jobs run at once; 0 means on the caller's thread
+
+    def submit(self, job: Job) -> Future[Outcome]: ...
+
+    def close(self) -> None:
+        """Stop promptly. Every future that is not done gets cancelled or an exception."""
+
+
+class Inline:
+    """No workers: each job runs when it is submitted."""
+
+    count = 0
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        future.set_result(execute(self.run, job))
+        return future
+
+    def close(self) -> None:
+        pass
+
+
+class Pace:
+    """How many rows one stage puts in a job and how many jobs it keeps in flight. Neither changes a row."""
+
+    def __init__(self, workers: int, lanes: int) -> None:
+        fixed = os.environ.get("MESHFEED_BLOCK_ROWS")
+        self.fixed = whole_number("MESHFEED_BLOCK_ROWS", int(fixed), least=1) if fixed else None
+        self.rows = self.fixed or FIRST_ROWS
+        self.ahead = self._most_ahead = -(-2 * workers // lanes)
+        self._lanes = lanes
+        self._job_bytes = min(JOB_BYTES, STAGE_BYTES // (lanes * (self.ahead + 1)))
+
+    def observe(self, rows: int, outcome: Outcome) -> None:
+        size = max(1, outcome.peak_bytes)
+        self.ahead = min(self._most_ahead, max(1, 3 * STAGE_BYTES // (size * self._lanes)))
+        if self.fixed or not rows:
+            return
+        room = min(
+            self._job_bytes / size,
+            JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds),
+            JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds),
+        )
+        # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
+        wish = max(rows * room, min(self.rows / 2, rows * self._job_bytes / size))
+        self.rows = max(1, int(min(wish, max(self.rows, 8 * rows), MOST_ROWS)))
+
+
+class Driver:
+    """What a stream needs in order to run. One thread uses it; `stop` may come from another."""
+
+    def __init__(self, run: Run, workers: Workers, tally: Tally) -> None:
+        self.run, self.workers, self.tally = run, workers, tally
+        self._paces: dict[Hashable, Pace] = {}
+        self._unfinished: set[Future[Outcome]] = set()
+        self._stopped = False
+
+    def pace(self, stage: Hashable, lanes: int) -> Pace:
+        """The pace of a stage, shared by its `lanes` concurrent copies and kept across epochs."""
+        if stage not in self._paces:
+            self._paces[stage] = Pace(self.workers.count, lanes)
+        return self._paces[stage]
+
+    def count(self, step: Node, what: str, amount: float) -> None:
+        self.tally.add(self.run.numbers[step], what, amount)
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        if self._stopped:
+            raise CancelledError
+        future = self.workers.submit(job)
+        self._unfinished.add(future)
+        return future
+
+    def result(self, future: Future[Outcome]) -> Outcome:
+        outcome = future.result()
+        self._unfinished.discard(future)
+        self.tally.absorb(outcome.tally)
+        return outcome
+
+    def stop(self) -> None:
+        self._stopped = True
+        for future in self._unfinished.copy():
+            future.cancel()
+        self._unfinished.clear()
+
+
+class Ahead(Generic[Tag]):
+    """Runs tagged jobs ahead of their reader and yields the outcomes in order.
+
+    An error in making the jobs is raised in its turn, after the outcomes of those made before it.
+    """
+
+    def __init__(self, driver: Driver, pace: Pace, jobs: Iterator[tuple[Job, Tag]]) -> None:
+        self._driver, self._pace, self._jobs = driver, pace, jobs
+        self._pending: deque[tuple[Future[Outcome], int, Tag]] = deque()
+        self._end: Exception | None = None
+
+    def start(self) -> "Ahead[Tag]":
+        """Submit the first jobs now, so that all feeds warm up together."""
+        while len(self._pending) < self._pace.ahead and self._submit():
+            pass
+        return self
+
+    def __iter__(self) -> "Ahead[Tag]":
+        return self
+
+    def __next__(self) -> tuple[Outcome, Tag]:
+        pending = self._pending
+        # Making a job may wait on earlier steps, so make extra ones only while the next result is not ready.
+        while len(pending) <= self._pace.ahead and self._submit():
+            if pending[0][0].done():
+                break
+        if not pending:
+            assert self._end is not None
+            raise self._end
+        future, rows, tag = pending.popleft()
+        outcome = self._driver.result(future)
+        self._pace.observe(rows, outcome)
+        return outcome, tag
+
+    def _submit(self) -> bool:
+        if self._end is None:
+            try:
+                job, tag = next(self._jobs)
+                self._pending.append((self._driver.submit(job), job.size, tag))
+            except Exception as end:
+                self._end = end
+        return self._end is None

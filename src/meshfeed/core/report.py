@@ -1,0 +1,24 @@
+"""The figures that `stats()` returns."""
+
+from typing import Any
+
+from meshfeed.core.jobs import Run
+from meshfeed.core.tally import Tally
+
+TOTALS = ("dropped_rows", "truncated_tokens", "skipped_images")
+
+
+def report(run: Run, tally: Tally) -> dict[str, Any]:
+    """Each step's figures in running order, and the totals of what was lost on the way."""
+    counted, steps = tally.by_step(), []
+    carried: dict[str, float] = {}
+    for number, step in enumerate(run.steps):
+        figures = {"seconds": 0.0, "rows": 0} | counted[number]
+        figures |= {what: figures.get(what, 0) + amount for what, amount in carried.items() if what != "rows"}
+        carried = figures if step.hidden else {}
+        if not step.hidden:
+            if cells := figures.pop("cells", 0):
+                figures["fill"] = figures.get("tokens", 0) / cells
+            steps.append({"step": step.name, "label": step.label(), **figures})
+    totals = {what: sum(step.get(what, 0) for step in steps) for what in TOTALS}
+    return {**totals, **run.chunks.nbytes, "pipeline": steps}

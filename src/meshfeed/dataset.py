@@ -1,0 +1,316 @@
+"""The fluent class. Its methods only build steps; nothing is read until rows are asked for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+
+import numpy as np
+
+from meshfeed.core.chunk_cache import ChunkCache
+from meshfeed.core.errors import function, whole_number
+from meshfeed.core.jobs import Run, Work
+from meshfeed.core.request import Scope
+from meshfeed.core.step import Step
+from meshfeed.core.transform import Transform
+from meshfeed.image.decode import DecodeImage
+from meshfeed.iterator import DatasetIterator
+from meshfeed.steps.apply import Apply
+from meshfeed.steps.batch import Batch
+from meshfeed.steps.collate import BatchFunction
+from meshfeed.steps.fields import Rename, Select
+from meshfeed.steps.number import Number
+from meshfeed.steps.per_block import FilterColumns, MapColumns
+from meshfeed.steps.per_row import Filter, FlatMap, Map, MapWithIndex, RandomMap
+from meshfeed.steps.repeat import Repeat
+from meshfeed.steps.shuffle import Shuffle
+from meshfeed.steps.slice import Slice
+from meshfeed.steps.unbatch import unbatch
+from meshfeed.text.bucket import bucket
+from meshfeed.text.chat import Chat
+from meshfeed.text.next_token import NextToken
+from meshfeed.text.pack import Pack
+from meshfeed.text.pad import Pad
+from meshfeed.text.tokenize import Tokenize
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Overflow = Literal["split", "truncate", "drop", "error"]
+
+
+class Dataset:
+    """An immutable recipe for rows. Start one with `mf.read`, `mf.source` or `mf.range`.
+
+    A dataset is *indexed* (`ds[i]`, `ds[a:b:c]`, and `len(ds)` unless it is endless) until a step changes the
+    row count in a way that cannot be known ahead. After that it is a *stream*, which can only be iterated.
+    """
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def __iter__(self) -> DatasetIterator:
+        """A new pass, computed on the caller's thread. `mf.Loader` gives the same rows in parallel."""
+        return DatasetIterator(self._step)
+
+    def __len__(self) -> int:
+        self._require_indexed("has no length")
+        if self._step.length is None:
+            raise TypeError("This dataset has no length, because `repeat` made it endless. Use `take`.")
+        return self._step.length
+
+    @overload
+    def __getitem__(self, index: slice) -> "Dataset": ...
+    @overload
+    def __getitem__(self, index: int) -> Any: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        """One row, or the dataset of a slice of the rows."""
+        self._require_indexed("cannot be indexed")
+        if isinstance(index, slice):
+            bounds = [
+                n if n is None else whole_number("slice", n, least=None) for n in (index.start, index.stop)
+            ]
+            stride = 1 if index.step is None else whole_number("slice", index.step, least=None)
+            return Dataset(Slice(self._step, "slice", slice(*bounds, stride)))
+        length, position = self._step.length, whole_number("index", index, least=None)
+        position += (length or 0) if position < 0 else 0
+        if position < 0 or (length is not None and position >= length):
+            raise IndexError(
+                f"Index {index} is outside a dataset of {'endless' if length is None else length} rows."
+            )
+        return self._step.read(Scope().request(Work(self._lookups), np.array([position]))).data.rows()[0]
+
+    def __repr__(self) -> str:
+        step = self._step
+        unit = "batches" if step.batch_shape else "rows"
+        if step.length is not None:
+            extent = f"{step.length:,} {unit}"
+        else:
+            extent = f"{'an endless' if step.endless else 'a finite'} {'stream' if step.streamed_by else 'sequence'}"
+            extent += f" of {unit}"
+        return "\n".join([f"Dataset: {extent}", *step.outline("  ")])
+
+    def shuffle(self, seed: int = 0, *, window_mb: float | None = None) -> "Dataset":
+        """A new order each epoch, with no memory per row. Put it before `repeat`.
+
+        Addressable rows get a full shuffle. Chunked formats, such as Parquet, get shuffled chunks and then
+        rows shuffled across a window of 32 to 256 MiB, or of `window_mb`.
+        """
+        return Dataset(Shuffle(self._step, seed, window_mb))
+
+    def repeat(self, epochs: int | None = None) -> "Dataset":
+        """The rows `epochs` times, or for ever. Shuffles and random steps before it differ each epoch."""
+        return Dataset(Repeat(self._step, epochs))
+
+    def take(self, n: int) -> "Dataset":
+        """The first `n` rows. They stay the same rows in every epoch, even after a `shuffle`."""
+        return Dataset(Slice(self._step, "take", slice(whole_number("n", n))))
+
+    def skip(self, n: int) -> "Dataset":
+        """All but the first `n` rows."""
+        return Dataset(Slice(self._step, "skip", slice(whole_number("n", n), None)))
+
+    def shard(self, index: int, count: int) -> "Dataset":
+        """Every `count`th row, from row `index`. Hosts need no `shard`: the loader divides the work."""
+        if whole_number("index", index) >= whole_number("count", count, least=1):
+            raise ValueError(f"`index` must be below `count`, {count}, but is {index}.")
+        return Dataset(Slice(self._step, "shard", slice(int(index), None, int(count))))
+
+    def pipe(
+        self,
+        fn: Callable[Concatenate["Dataset", Arguments], Result],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """`fn(self, *args, **kwargs)`, so that your own recipes chain like verbs."""
+        return function("fn", fn)(self, *args, **kwargs)
+
+    def map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """`fn(row)` for each row. It must be pure, and safe to call from several threads."""
+        return self._then(Map(fn))
+
+    def map_with_index(self, fn: Callable[[int, Any], Any]) -> "Dataset":
+        """`fn(index, row)`, where `index` is the row's position in this dataset."""
+        return Dataset(Apply(Number(self._step), MapWithIndex(fn)))
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any], *, seed: int = 0) -> "Dataset":
+        """`fn(row, rng)`. The generator differs by row, epoch and step, but not by host, worker or resume."""
+        return self._then(RandomMap(fn, seed))
+
+    def filter(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """The rows for which `fn(row)` is true, as a stream."""
+        return self._then(Filter(fn))
+
+    def flat_map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """All the rows that `fn(row)` returns or yields, as a stream."""
+        return self._then(FlatMap(fn))
+
+    def map_columns(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """`map` on many rows at once. `fn` gets a row's structure with one array a field, and returns the like.
+
+        Text comes as NumPy strings, and rows of differing shapes as an object array. `fn` must treat each
+        row on its own, which is checked on the first block.
+        """
+        return self._then(MapColumns(fn))
+
+    def filter_columns(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """`filter` on many rows at once. `fn` gets arrays, as in `map_columns`, and returns a boolean mask."""
+        return self._then(FilterColumns(fn))
+
+    def select(self, *fields: str) -> "Dataset":
+        """Only these fields of each row."""
+        return self._then(Select(fields))
+
+    def rename(self, /, **names: str) -> "Dataset":
+        """`rename(new="old")` gives fields new names and keeps the others."""
+        return self._then(Rename(names))
+
+    def tokenize(
+        self,
+        tokenizer: Any,
+        *,
+        field: str = "text",
+        into: str = "tokens",
+        bos: bool | int = False,
+        eos: bool | int = False,
+    ) -> "Dataset":
+        """Replace the text in `field` by int32 ids, equal to those of the tokenizer's own library.
+
+        `tokenizer` is a hub name, a path, a URL or a loaded tokenizer. Text that looks like a special token
+        stays text, and nothing is truncated. `bos` and `eos` take `True` or an id.
+        """
+        return self._per_example(Tokenize(tokenizer, field=field, into=into, bos=bos, eos=eos))
+
+    def chat(
+        self,
+        tokenizer: Any,
+        *,
+        field: str = "messages",
+        template: str | None = None,
+        train_on: Literal["assistant", "last", "all"] = "assistant",
+    ) -> "Dataset":
+        """Replace a conversation by `tokens`, from the chat template, and a `loss_mask` over `train_on`."""
+        return self._per_example(Chat(tokenizer, field=field, template=template, train_on=train_on))
+
+    def next_token(self) -> "Dataset":
+        """Replace `tokens` by `inputs`, `targets` and `loss_mask`, shifted inside each document."""
+        if late := next((step.name for step in self._step.walk() if step.name in ("pack", "pad")), None):
+            raise ValueError(
+                f"After `{late}`, `next_token` would train on targets beyond a document's end. Move it before `{late}`."
+            )
+        return self._per_example(NextToken())
+
+    def pack(
+        self,
+        length: int | Mapping[str, int],
+        *,
+        strategy: Literal["best_fit", "first_fit", "concat"] = "best_fit",
+        overflow: Overflow | None = None,
+        pad_id: int = 0,
+        max_segments: int | None = None,
+    ) -> "Dataset":
+        """Pack documents into rows of `length`, and add `segment_ids` (from 1; 0 is padding) and `positions`.
+
+        All fields must be aligned sequences. With a dict of lengths they need not be, and each gets its own
+        `<field>_segment_ids` and `<field>_positions`. `overflow` says what becomes of a longer document: by
+        default it is split, or an error after `chat` or with a dict of lengths.
+        """
+        self._require_examples("pack")
+        return Dataset(Pack(self._step, length, strategy, overflow, pad_id, max_segments))
+
+    def pad(
+        self,
+        length: int,
+        *,
+        field: str | Sequence[str] | None = None,
+        pad_id: int = 0,
+        side: Literal["left", "right"] = "right",
+        overflow: Overflow = "error",
+    ) -> "Dataset":
+        """Pad `field`, or every sequence field, to `length`, and add a boolean `<field>_mask` for each.
+
+        `overflow="truncate"` keeps the start of a sequence, or its end if `side` is "left".
+        """
+        return self._per_example(Pad(length, field, pad_id, side, overflow))
+
+    def bucket(
+        self, boundaries: Sequence[int], batch_size: int, *, field: str | Sequence[str] | None = None
+    ) -> "Dataset":
+        """Batches of rows of like length, each padded to the first of `boundaries` that holds its longest row.
+
+        `field`, or every sequence field, is padded with zeros and gets a `<field>_mask`. Batches also have a
+        `row_mask`. Rows are sorted within windows of 64 batches, whose batches are then shuffled.
+        """
+        self._require_examples("bucket")
+        return Dataset(bucket(self._step, boundaries, batch_size, field))
+
+    def decode_image(
+        self,
+        *steps: Any,
+        field: str = "image",
+        channels: int = 3,
+        seed: int = 0,
+        orient: bool = True,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> "Dataset":
+        """Decode JPEG, PNG or WebP bytes to uint8 HWC, with `steps` from `mf.image` fused into the decode.
+
+        `orient` applies the EXIF rotation. `on_error="skip"` drops and counts bad images, and makes a stream.
+        """
+        options: dict[str, Any] = {"channels": channels, "seed": seed, "orient": orient, "on_error": on_error}
+        return self._per_example(DecodeImage(steps, field=field, **options))
+
+    def batch(
+        self,
+        size: int | tuple[int, ...],
+        *,
+        drop_remainder: bool = False,
+        pad: bool = False,
+        batch_fn: Callable[[list[Any]], Any] | None = None,
+        feeds: int | None = None,
+    ) -> "Dataset":
+        """Stack rows into global batches. A `size` of `(4, 256)` stacks four batches of 256.
+
+        The last batch may be short, unless it is dropped or, with `pad`, filled with zeros; `pad` also adds
+        a boolean `row_mask` to every batch. `batch_fn(rows)` replaces the stacking. `feeds` is the number
+        of independent streams that fill a batch, which lets hosts share the work; the default suits most.
+        """
+        action = None if batch_fn is None else BatchFunction(function("batch_fn", batch_fn), pad=pad)
+        step = Batch(self._step, size, drop_remainder=drop_remainder, pad=pad, feeds=feeds, stacks=not action)
+        return Dataset(Apply(step, action) if action else step)
+
+    def unbatch(self) -> "Dataset":
+        """Split each batch along its first axis."""
+        return Dataset(unbatch(self._step))
+
+    @cached_property
+    def _lookups(self) -> Run:
+        return Run(self._step, chunks=ChunkCache(spill_bytes=0))
+
+    def _then(self, action: Transform) -> "Dataset":
+        return Dataset(Apply(self._step, action))
+
+    def _per_example(self, action: Transform) -> "Dataset":
+        self._require_examples(action.name)
+        return self._then(action)
+
+    def _require_examples(self, verb: str) -> None:
+        if self._step.batch_shape:
+            raise ValueError(
+                f"`{verb}` works on single examples, but these rows are batches. Move it before `batch`."
+            )
+
+    def _require_indexed(self, lacks: str) -> None:
+        if step := self._step.streamed_by:
+            raise TypeError(
+                f"This dataset {lacks}, because `{step}` made it a stream. Iterate over it, use `take` and "
+                "`skip`, or `cache` it."
+            )
+
+
+def step_of(dataset: Any, name: str = "dataset") -> Step:
+    """The last step of a dataset that a user passed as the argument `name`."""
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"`{name}` must be a meshfeed Dataset, but is {type(dataset).__name__}. See `mf.source`."
+        )
+    return dataset._step

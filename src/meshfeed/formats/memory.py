@@ -1,0 +1,142 @@
+"""Sources that are Python objects: arrays, dicts of them, Arrow tables, ranges and sequences."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.arrow import from_arrow, from_table
+from meshfeed.core.columns import Column, Dense, Objects, Struct, concat, offsets_of
+from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.source import Source
+from meshfeed.core.views import show
+
+
+def memory_source(data: Any) -> Source:
+    """The source for `mf.source(data)`."""
+    if isinstance(data, str | bytes | os.PathLike):
+        raise TypeError(f"`mf.source` takes rows, but got {show(data)}. For files, use `mf.read`.")
+    hub = sys.modules.get("datasets")
+    if hub and isinstance(data, getattr(hub, "Dataset", ())) and data.format["type"] != "custom":
+        data = data.with_format("arrow", columns=data.format["columns"])[:]
+    if isinstance(data, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        return ArrowSource(data)
+    if isinstance(data, np.ndarray) or hasattr(data, "__dlpack__"):
+        return ArraySource(data)
+    if hasattr(data, "__arrow_c_stream__"):  # a data frame or series, whose `[]` takes labels
+        return ArrowSource(pa.table(data) if hasattr(data, "columns") else pa.chunked_array(data))
+    if isinstance(data, Mapping):
+        return FieldsSource({name: memory_source(field) for name, field in data.items()})
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__"):
+        return SequenceSource(data)
+    raise TypeError(
+        f"`mf.source` needs an array, a dict of arrays, an Arrow table, or an object with `__len__` and "
+        f"`__getitem__`, but got {show(data)}. For an iterable, see `Loader.from_function`."
+    )
+
+
+class InMemory(Source):
+    def arguments(self) -> dict[str, Any]:
+        return {"rows": self.count}
+
+
+class RangeSource(Source):
+    name = "range"
+
+    def __init__(self, numbers: range) -> None:
+        self.numbers, self.count = numbers, len(numbers)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"start": self.numbers.start, "stop": self.numbers.stop, "stride": self.numbers.step}
+
+    def read(self, records: np.ndarray) -> Column:
+        return Dense(records * self.numbers.step + self.numbers.start, plain=True)
+
+
+class ArraySource(InMemory):
+    def __init__(self, array: Any) -> None:
+        self.array = np.asarray(array)
+        if not self.array.ndim:
+            raise TypeError(
+                f"`mf.source` needs an array with one row an index, but got the scalar {array!r}."
+            )
+        self.count = len(self.array)
+
+    def read(self, records: np.ndarray) -> Column:
+        values = Dense(self.array).take(records).values
+        if values.dtype == object and values.ndim == 1:
+            return Objects(_fresh(values.tolist()))
+        return Dense(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
+
+
+class ArrowSource(InMemory):
+    """Reads each chunk of a table where it lies, since joining them would copy a mapped table."""
+
+    def __init__(self, data: Any) -> None:
+        self.count = len(data)
+        chunks = data.to_batches() if isinstance(data, pa.Table) else getattr(data, "chunks", [data])
+        self.parts = [chunk for chunk in chunks if len(chunk)]
+        self.offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
+        self._columns: dict[int, Column] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_columns": {}}
+
+    def read(self, records: np.ndarray) -> Column:
+        groups = group_by(part_of(self.offsets, records))
+        parts = zip(groups.parts, groups.rows, strict=True)
+        return concat(
+            [self._column(p).take(records[rows] - self.offsets[p]) for p, rows in parts], groups.places
+        )
+
+    def _column(self, number: int) -> Column:
+        if number not in self._columns:
+            part = self.parts[number]
+            self._columns[number] = from_table(part) if isinstance(part, pa.RecordBatch) else from_arrow(part)
+        return self._columns[number]
+
+
+class FieldsSource(InMemory):
+    def __init__(self, fields: dict[Any, Source]) -> None:
+        counts = {name: field.count for name, field in fields.items()}
+        if len(set(counts.values())) != 1:
+            raise ValueError(
+                f"`mf.source` needs one or more fields of one length, but their lengths are {counts}."
+            )
+        self.fields, self.count = fields, next(iter(counts.values()))
+
+    def arguments(self) -> dict[str, Any]:
+        return {"rows": self.count, "fields": sorted(map(str, self.fields))}
+
+    def read(self, records: np.ndarray) -> Column:
+        return Struct({name: field.read(records) for name, field in self.fields.items()})
+
+
+class SequenceSource(InMemory):
+    def __init__(self, rows: Any) -> None:
+        self.rows, self.count = rows, len(rows)
+
+    def read(self, records: np.ndarray) -> Column:
+        return Objects(_fresh([self.rows[record] for record in records.tolist()]))
+
+
+_MUTABLE = frozenset((dict, list, tuple, np.ndarray))
+
+
+def _fresh(values: list[Any]) -> list[Any]:
+    """Copies of the containers and arrays, so that a function that edits its row cannot edit the source."""
+    return values if _MUTABLE.isdisjoint(map(type, values)) else list(map(_fresh_value, values))
+
+
+def _fresh_value(value: Any) -> Any:
+    kind = type(value)
+    if kind is dict:
+        if _MUTABLE.isdisjoint(map(type, value.values())):
+            return value.copy()
+        return dict(zip(value, map(_fresh_value, value.values()), strict=True))
+    if kind is list or kind is tuple:
+        return kind(_fresh(list(value)))
+    return value.copy() if kind is np.ndarray else value

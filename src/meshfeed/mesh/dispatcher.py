@@ -1,0 +1,139 @@
+"""Maps a logical batch onto a physical one that divides over the devices, and back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from meshfeed.core.errors import whole_number
+from meshfeed.mesh.rows import RowLayout
+
+
+def as_shardings(sharding: Any) -> Any:
+    """A tree of `Sharding`s, from one, a device, or a tree of either."""
+
+    def check(leaf: Any) -> Sharding:
+        if isinstance(leaf, jax.Device):
+            return SingleDeviceSharding(leaf)
+        if not isinstance(leaf, Sharding):
+            raise TypeError(
+                f"`sharding` must be a `jax.sharding.Sharding`, a device, a tree of them or an `mf.Rank`, but "
+                f"holds {leaf!r}. For a mesh, pass `NamedSharding(mesh, PartitionSpec('data'))`."
+            )
+        return leaf
+
+    return jax.tree.map(check, sharding) if jax.tree.leaves(sharding) else check(sharding)
+
+
+def cut_to_rank(sharding: Sharding, rank: int) -> Sharding:
+    if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
+        spec = PartitionSpec(*tuple(sharding.spec)[:rank])
+        return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+    return sharding
+
+
+def shard_holders(shardings: Any, axis: int) -> list[set[int]]:
+    """For each shard of the batch axis, the hosts with a device that holds its rows in any field."""
+    ranges = set()
+    for sharding in jax.tree.leaves(shardings):
+        size = sharding.num_devices  # every shard count divides this
+        for device, index in (
+            cut_to_rank(sharding, axis + 1).devices_indices_map((size,) * (axis + 1)).items()
+        ):
+            start, stop, _ = index[axis].indices(size)
+            ranges.add((start // (stop - start), size // (stop - start), device.process_index))
+    shards = math.lcm(*(count for _, count, _ in ranges))
+    holders: list[set[int]] = [set() for _ in range(shards)]
+    for shard, count, host in ranges:
+        for hosts in holders[shard * shards // count : (shard + 1) * shards // count]:
+            hosts.add(host)
+    return holders
+
+
+class Dispatcher:
+    """Pads a batch that is smaller than the mesh, or does not divide over it, with masked rows.
+
+    `logical_size` is the batch size. `reading_hosts`, a number of hosts or a list of process indices, puts
+    all real rows on those hosts, so that the others need read nothing.
+    """
+
+    def __init__(
+        self,
+        logical_size: int | tuple[int, ...],
+        sharding: Any,
+        *,
+        reading_hosts: int | Sequence[int] | None = None,
+    ) -> None:
+        sizes = logical_size if isinstance(logical_size, tuple) and logical_size else (logical_size,)
+        shape = tuple(whole_number("logical_size", size, least=1) for size in sizes)
+        self.shardings = as_shardings(sharding)
+        self.holders = shard_holders(self.shardings, len(shape) - 1)
+        self.layout = RowLayout(shape, len(self.holders), _reading_shards(self.holders, reading_hosts))
+        self.logical_size = shape if len(shape) > 1 else shape[0]
+        self.physical_size = self.layout.physical_shape if len(shape) > 1 else self.layout.physical_shape[0]
+
+    def __repr__(self) -> str:
+        return f"Dispatcher(logical_size={self.logical_size}, physical_size={self.physical_size})"
+
+    def rows_on(self, host: int | None = None) -> np.ndarray:
+        """The physical rows that the devices of a host, by default this one, hold."""
+        host = jax.process_index() if host is None else host
+        return self.layout.rows_of([shard for shard, hosts in enumerate(self.holders) if host in hosts])
+
+    def logical_to_physical(self, rows: Any) -> Any:
+        """On the host: the physical batch for a tree of arrays that holds the whole logical batch."""
+        real = self.layout.real(np.arange(self.layout.physical_shape[-1]))
+        self._check(rows, self.layout.shape, "logical")
+        return jax.tree.map(lambda leaf: self.layout.pad(np.asarray(leaf), real), rows)
+
+    def physical_to_logical(self, batch: Any) -> Any:
+        """The logical batch, by a gather with a static index. It works under `jit`."""
+        self._check(batch, self.layout.physical_shape, "physical")
+        return jax.tree.map(self._gather, batch) if self.layout.pads else batch
+
+    def _gather(self, leaf: Any) -> Any:
+        axis = self.layout.axis
+        if np.ndim(leaf) <= axis:
+            return leaf
+        index = (slice(None),) * axis + (self.layout.places,)
+        typed = jax.typeof(leaf).sharding if isinstance(leaf, jax.Array) else None
+        if typed is None or not any(typed.spec):
+            return leaf[index]
+        # On explicit axes the result's sharding must be named, and its rows may not divide over them.
+        spec = [None if number == axis else names for number, names in enumerate(typed.spec)]
+        mesh = typed.mesh if isinstance(leaf, jax.core.Tracer) else leaf.sharding.mesh
+        return leaf.at[index].get(out_sharding=NamedSharding(mesh, PartitionSpec(*spec)))
+
+    def _check(self, tree: Any, shape: tuple[int, ...], kind: str) -> None:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if np.ndim(leaf) >= len(shape) and np.shape(leaf)[: len(shape)] != shape:
+                raise ValueError(
+                    f"A {kind} batch has shapes that start with {shape}, but batch{jax.tree_util.keystr(path)} "
+                    f"has the shape {np.shape(leaf)}."
+                )
+
+
+def _reading_shards(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> list[int]:
+    hosts = list(dict.fromkeys(host for shard in holders for host in sorted(shard)))
+    if reading_hosts is None:
+        readers = hosts
+    elif isinstance(reading_hosts, Sequence):
+        readers = [whole_number("reading_hosts", host) for host in reading_hosts]
+    else:
+        readers = hosts[: whole_number("reading_hosts", reading_hosts, least=1)]
+        readers += [-1] * (reading_hosts > len(hosts))
+    if len(set(readers)) < len(readers) or not set(readers) <= set(hosts):
+        raise ValueError(
+            f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a count up to "
+            f"{len(hosts)}, or some of those indices, each once."
+        )
+    shards = [number for number, shard in enumerate(holders) if shard <= set(readers)]
+    if not shards:
+        raise ValueError(
+            f"`reading_hosts` is {reading_hosts}, but all their rows are replicated on other hosts, which would "
+            f"have to read them too. Include all the hosts of one shard, such as {sorted(holders[0])}."
+        )
+    return shards

@@ -1,0 +1,86 @@
+"""How little of a pipeline a host must run to get its rows of each batch."""
+
+import logging
+
+import numpy as np
+
+from meshfeed.core.jobs import Ownership
+from meshfeed.core.step import Step
+from meshfeed.mesh.rows import RowLayout
+from meshfeed.steps.batch import Batch
+
+logger = logging.getLogger("meshfeed")
+
+# Steps after `batch` that never look across its rows. The first kind need not know where a stream ends.
+_ROW_BLIND = ("select", "rename", "take", "skip", "shard", "slice")
+_ORDER_ONLY = ("repeat", "shuffle")
+
+
+def own_rows(root: Step, rows: np.ndarray, *, talks: bool) -> Ownership | None:
+    """The plan for a host that needs these logical rows, or None if it must build whole batches.
+
+    A host that `talks` to the others can agree with them on the end of a stream. One that does not
+    finds the end by running every feed.
+    """
+    step = root
+    while step.name in _ROW_BLIND + _ORDER_ONLY:
+        talks &= step.name in _ROW_BLIND
+        step = step.parents[0]
+    if not isinstance(step, Batch):
+        return None
+    ends_unseen = bool(step.streamed_by) and not step.endless
+    feeds = np.unique(rows // (step.shape[-1] // step.feeds)).tolist()
+    feeds = list(range(step.feeds)) if ends_unseen and not talks else feeds
+    return Ownership(step, rows, tuple(feeds), ends_unseen and len(feeds) < step.feeds)
+
+
+def check_fixed_shapes(root: Step, layout: RowLayout, *, reading_hosts: bool) -> None:
+    """Raise unless every batch has the layout's shape, with a mask wherever rows are padding."""
+    if root.padded:
+        return
+    last = next((step for step in reversed([*root.walk()]) if isinstance(step, Batch)), None)
+    if reading_hosts:
+        raise ValueError(
+            "`reading_hosts` leaves the other hosts with masked rows. Pass `pad=True` to `batch`."
+        )
+    if layout.pads:
+        raise ValueError(
+            f"A batch of {layout.shape[-1]} rows does not divide into {layout.shards} shards. Make the size a "
+            f"multiple of {layout.shards}, or pass `pad=True` to `batch` to add masked rows."
+        )
+    if last and last.streamed_by and not last.endless and last.feeds > 1:
+        raise ValueError(
+            f"The {last.feeds} feeds of this finite stream end at different steps. Pass `pad=True` to `batch` "
+            "to keep every row, or `feeds=1`."
+        )
+    if root.short_batches:
+        raise ValueError(
+            "A sharded loader needs fixed shapes, but the last batch may be short. Pass `drop_remainder=True` "
+            "to `batch` to drop it, or `pad=True` to fill it with masked rows."
+        )
+
+
+def log_repeated_work(root: Step, own: Ownership | None, size: int, rows: int) -> None:
+    """Say once if this host computes much more than the `rows` that it needs of a batch of `size`."""
+    if own is None:
+        computed, remedy = (
+            size,
+            "A step that sees whole batches makes every host build them; work on rows instead.",
+        )
+    elif isinstance(own.batch, Batch) and (own.batch.streamed_by or own.batch.chunked):
+        computed = len(own.feeds) * size // own.batch.feeds
+        remedy = (
+            f"Pass `feeds={size // np.gcd(size, rows)}` to `batch`; that changes the order, so keep it fixed."
+        )
+        if blocker := own.batch.one_feed_by:
+            remedy = f"`{blocker}` forces one feed; move it before the first `repeat`, `mix` or `filter`."
+        elif computed == size and own.batch.feeds > 1 and not own.batch.endless:
+            remedy = (
+                "Ranks run every feed of a finite stream to find its end; `cache` the rows to share them."
+            )
+    else:
+        return
+    if rows and computed >= 1.5 * rows:
+        logger.warning(
+            "This host reads and computes %.3gx the rows that it needs. %s", computed / rows, remedy
+        )

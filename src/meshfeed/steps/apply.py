@@ -1,0 +1,120 @@
+"""Runs a `Transform` as a step. Consecutive ones share a job."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.block import KEY, TICKET, Block
+from meshfeed.core.driver import Ahead, Driver
+from meshfeed.core.hashing import combine, key_for
+from meshfeed.core.jobs import Work, find_failure, is_blamed
+from meshfeed.core.request import Request, Scope
+from meshfeed.core.source import Chunks
+from meshfeed.core.spans import Cursor, Reader, Span, Trail
+from meshfeed.core.step import Step, relay, scan
+from meshfeed.core.transform import Transform
+from meshfeed.steps.barren import barren_error, barren_rows
+
+
+class Apply(Step):
+    passes_feeds = True
+
+    def __init__(self, parent: Step, action: Transform, *, hidden: bool = False) -> None:
+        super().__init__(parent)
+        self.name, self.action, self.hidden = action.name, action, hidden
+        self.random_steps += action.random
+        self.keeps_rows = not (action.drops_rows or action.adds_rows)
+        if not self.keeps_rows:
+            self.become_stream()
+        if action.adds_rows:
+            self.batch_shape, self.short_batches, self.padded = None, False, False
+
+    def arguments(self) -> dict[str, Any]:
+        return self.action.arguments()
+
+    def label(self) -> str:
+        fn = getattr(self.action, "fn", None)
+        return f"{self.name}({getattr(fn, '__name__', type(fn).__name__)})" if fn else super().label()
+
+    def chunks(self) -> Chunks | None:
+        return self.parents[0].chunks()
+
+    def share_length(self, share: int, feeds: int) -> int | None:
+        return self.parents[0].share_length(share, feeds)
+
+    def rows_at(self, request: Request) -> Block:
+        return self.transform(self.parents[0].read(request), request.work)
+
+    def transform(self, block: Block, work: Work) -> Block:
+        since, call = time.perf_counter(), _Call(self, work)
+        try:
+            return work.made(self, self.action.apply(block, call), since)
+        except Exception as error:
+            if is_blamed(error):
+                raise
+            _, row, cause = find_failure(
+                lambda a, b: self.action.apply(block.slice(a, b), call), len(block), error
+            )
+        work.blame(cause, self, block, row)
+        raise cause
+
+    def open(self, driver: Driver, scope: Scope, cursor: Cursor) -> Iterator[Span]:
+        base, steps = split_chain(self)
+        chain = tuple(driver.run.numbers[step] for step in steps)
+        expands = any(step.action.adds_rows for step in steps)
+        inner, skipped = cursor if cursor and expands else (cursor, 0)
+        # A batch makes its own jobs, so that many workers can share a large one.
+        if base.streamed_by or base.name == "batch":
+            reader = Reader(base.open(driver, scope, inner), inner)
+            outcomes = relay(driver, reader, chain, driver.pace(self, scope.lanes))
+        else:
+            outcomes = scan(driver, base, chain, scope, inner)
+        return self._spans(outcomes, expands, skipped)
+
+    def _spans(self, outcomes: Ahead[Trail], expands: bool, skipped: int) -> Iterator[Span]:
+        barren = 0
+        for outcome, trail in outcomes:
+            block = outcome.block
+            barren = 0 if len(block) else barren + trail.count
+            if len(block) > skipped:
+                cursor = partial(_cursor, trail, block.origin[:, TICKET].copy(), expands, skipped)
+                yield Span(block.slice(skipped, len(block)), cursor)
+            skipped = 0
+            if outcome.error:
+                raise outcome.error
+            if self.endless and barren >= barren_rows(self):
+                raise barren_error(self)
+
+
+def _cursor(trail: Trail, tickets: np.ndarray, expands: bool, skipped: int, row: int) -> Cursor:
+    """Just after the input row or, if it may have had more outputs, just before it with their count."""
+    ticket = int(tickets[skipped + row])
+    if not expands:
+        return trail.at(ticket + 1)
+    return [trail.at(ticket), skipped + row + 1 - int(tickets.searchsorted(ticket))]
+
+
+def split_chain(step: Step, *, keeping_rows: bool = False) -> tuple[Step, list[Apply]]:
+    """The transforms at the end of a pipeline, in running order, and the step that they follow."""
+    chain: list[Apply] = []
+    while isinstance(step, Apply) and (step.keeps_rows or not keeping_rows):
+        chain.insert(0, step)
+        step = step.parents[0]
+    return step, chain
+
+
+class _Call:
+    def __init__(self, step: Apply, work: Work) -> None:
+        self.step, self.work, self.notes = step, work, work.run.notes[step]
+
+    def seeds(self, block: Block, seed: int) -> np.ndarray:
+        return combine(key_for("random", seed, self.step.random_steps), block.origin[:, KEY])
+
+    def count(self, what: str, amount: int) -> None:
+        self.work.count(self.step, what, int(amount))
+
+    def blame(self, error: BaseException, block: Block, row: int) -> None:
+        self.work.blame(error, self.step, block, row)

@@ -1,0 +1,84 @@
+"""Turns rows into batches: stacks them, fills missing ones, and calls a `batch_fn`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.block import Block
+from meshfeed.core.columns import Column, Dense, Objects, Struct, offsets_of
+from meshfeed.core.errors import DataError
+from meshfeed.core.stacking import as_dense, map_leaves, reshape_rows, spread, stack
+from meshfeed.core.transform import Call
+from meshfeed.core.views import show, tighten
+from meshfeed.steps.per_row import UserFunction, each
+
+ROW_MASK = "row_mask"
+
+
+def collate(rows: Column, valid: np.ndarray, *, pad: bool, first_row: Callable[[], Column]) -> Column:
+    """One batch for each entry of `valid`, which has the batch's shape and is false for missing rows.
+
+    `first_row` gives the shapes where a batch has no row to take them from.
+    """
+    if valid.size and valid.all() and (dense := as_dense(tighten(rows))) is not None:
+        batches = reshape_rows(dense, valid.shape)
+        if not pad:
+            return batches
+        if isinstance(batches, Struct) and not batches.as_tuple and ROW_MASK not in batches.fields:
+            return Struct({**batches.fields, ROW_MASK: Dense(valid)})
+    one_by_one = []
+    for part, mask in split(rows, valid):
+        part = part if len(part) else first_row()
+        one_by_one.append(finish(stack(part), mask, pad=pad) if len(part) else None)
+    return Objects(one_by_one)
+
+
+def split(rows: Column, valid: np.ndarray) -> list[tuple[Column, np.ndarray]]:
+    """The rows that belong to each entry of `valid`, with that entry."""
+    bounds = offsets_of(valid.reshape(len(valid), -1).sum(1)).tolist()
+    return [(rows.slice(bounds[i], bounds[i + 1]), mask) for i, mask in enumerate(valid)]
+
+
+def finish(stacked: Any, valid: np.ndarray, *, pad: bool) -> Any:
+    """Give stacked rows the batch's shape, with zeros and a mask if it is padded."""
+    if pad:
+        if not isinstance(stacked, Mapping):
+            raise DataError(
+                f"`pad=True` adds a `{ROW_MASK}` field, so it needs dict rows, but the batch is {show(stacked)}. "
+                "Name the fields first, as in `.map(lambda value: {'name': value})`."
+            )
+        if ROW_MASK in stacked and np.asarray(stacked[ROW_MASK]).dtype != bool:
+            raise DataError(
+                f"`pad=True` adds a boolean `{ROW_MASK}`, but rows have another. `rename` it first."
+            )
+        stacked = {**stacked, ROW_MASK: stacked.get(ROW_MASK, np.ones(valid.sum(), bool))}
+    if (pad and not valid.all()) or not valid.size:
+        stacked = map_leaves(lambda leaf: spread(leaf, valid.reshape(-1)), stacked)
+    if valid.ndim == 1:
+        return stacked
+    return map_leaves(lambda leaf: leaf.reshape(*valid.shape, *leaf.shape[1:]), stacked)
+
+
+class BatchFunction(UserFunction):
+    """Follows a batch step that leaves its rows unstacked."""
+
+    name = "batch_fn"
+
+    def __init__(self, fn: Callable[..., Any], *, pad: bool) -> None:
+        super().__init__(fn)
+        self.pad = pad
+
+    def apply(self, block: Block, call: Call) -> Block:
+        batches = (self._batch(rows, valid) for rows, valid in block.data.rows())
+        return block.with_data(Objects(each(batches, block, call)))
+
+    def _batch(self, rows: Column, valid: np.ndarray) -> Any:
+        layers: list[Any] = []
+        for part, mask in split(rows, valid.reshape(-1, valid.shape[-1])):
+            # The first layer always has rows, and lends its shapes to an empty one.
+            layers.append(finish(self.fn(part.rows()) if len(part) else layers[0], mask, pad=self.pad))
+        if valid.ndim == 1:
+            return layers[0]
+        stacked = stack(Objects(layers))
+        return map_leaves(lambda leaf: leaf.reshape(*valid.shape[:-1], *leaf.shape[1:]), stacked)

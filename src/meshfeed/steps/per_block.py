@@ -1,0 +1,85 @@
+"""A user's function on many rows at once: `map_columns` and `filter_columns`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.block import Block
+from meshfeed.core.columns import Column, concat
+from meshfeed.core.errors import DataError
+from meshfeed.core.stacking import map_leaves, object_array, stack, unstack
+from meshfeed.core.transform import Call
+from meshfeed.core.views import show
+from meshfeed.steps.per_row import UserFunction
+
+CHECKED_ROWS = 256
+
+
+class _OnColumns(UserFunction):
+    def result(self, block: Block, call: Call) -> Column:
+        if len(block) > 1 and not call.notes.get("independent"):
+            self._check_independence(block.data.slice(0, CHECKED_ROWS))
+            call.notes["independent"] = True
+        return self._call(block.data)
+
+    def _call(self, rows: Column) -> Column:
+        result = unstack(self.fn(map_leaves(_for_user, stack(rows, object_array))))
+        if len(result) != len(rows):
+            raise DataError(
+                f"`{self.name}` gave its function {len(rows)} rows and got {len(result)} back. "
+                "It must return one entry a row; to drop rows, return a mask from `filter_columns`."
+            )
+        return result
+
+    def _check_independence(self, rows: Column) -> None:
+        everything, half = np.arange(len(rows)), len(rows) // 2
+        whole = self._call(rows.take(everything))  # copies, in case the function writes into its input
+        halves = concat([self._call(rows.take(everything[:half])), self._call(rows.take(everything[half:]))])
+        if not _same(whole.rows(), halves.rows()):
+            raise DataError(
+                f"The function of `{self.name}` gives other results for a block than for its two halves, so "
+                "batches would depend on the block size. It must treat each row on its own and use no random "
+                "numbers. To mix rows, `map` after `batch`; for random numbers, use `random_map`."
+            )
+
+
+def _for_user(array: np.ndarray) -> np.ndarray:
+    if array.dtype == object and array.ndim == 1 and set(map(type, array)) == {str}:
+        return array.astype(np.dtypes.StringDType())  # so that `np.strings` works on it
+    return array if array.flags.writeable else array.copy()
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Mapping):
+        return isinstance(b, Mapping) and a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    a, b = np.asarray(a), np.asarray(b)
+    if a.shape == b.shape and a.dtype.kind in "fcV":  # a matrix product may round differently by shape
+        scale = np.nanmax(np.abs(a.astype(complex)), initial=0)
+        return np.allclose(
+            a.astype(complex), b.astype(complex), 1e-4, 1e-5 * min(scale, 1e30), equal_nan=True
+        )
+    return np.array_equal(a, b)
+
+
+class MapColumns(_OnColumns):
+    name = "map_columns"
+
+    def apply(self, block: Block, call: Call) -> Block:
+        return block.with_data(self.result(block, call))
+
+
+class FilterColumns(_OnColumns):
+    name = "filter_columns"
+    drops_rows = True
+
+    def apply(self, block: Block, call: Call) -> Block:
+        mask = stack(self.result(block, call), object_array)
+        if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.ndim != 1:
+            raise TypeError(
+                f"`filter_columns` needs one boolean a row, but its function returned {show(mask)}."
+            )
+        call.count("dropped_rows", len(mask) - np.count_nonzero(mask))
+        return block.take(np.flatnonzero(mask))

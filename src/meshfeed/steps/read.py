@@ -1,0 +1,54 @@
+"""The leaf of every pipeline: records from a source."""
+
+import time
+from typing import Any
+
+from meshfeed.core.block import RECORD_BITS, Block, new_block
+from meshfeed.core.columns import Column, concat
+from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.hashing import combine
+from meshfeed.core.request import Request
+from meshfeed.core.source import Chunks, Source
+from meshfeed.core.step import Step
+
+
+class Read(Step):
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        if source.count > 1 << RECORD_BITS:
+            raise ValueError(f"A source may hold 2**{RECORD_BITS} records, but this one has {source.count}.")
+        self.name, self.source, self.sources = source.name, source, (source,)
+        self.length = self.epoch_rows = int(source.count)
+        self.chunked = source.chunks is not None
+
+    def arguments(self) -> dict[str, Any]:
+        return self.source.arguments()
+
+    def chunks(self) -> Chunks | None:
+        return self.source.chunks
+
+    def window_bytes(self, parts: int) -> int:
+        chunks = self.source.chunks
+        return int(chunks.sizes.sum()) // max(1, len(chunks.sizes)) if chunks else 0
+
+    def rows_at(self, request: Request) -> Block:
+        since, records = time.perf_counter(), request.positions
+        try:
+            data = self._from_chunks(request) if self.chunked else self.source.read(records)
+        except Exception as error:
+            if len(records) == 1:
+                error.add_note(f"meshfeed: raised while reading {self.source.locate(int(records[0]))}.")
+            raise
+        records = records + (request.scope.source << RECORD_BITS)
+        return request.work.made(self, new_block(data, combine(request.epochs, records), records), since)
+
+    def _from_chunks(self, request: Request) -> Column:
+        assert self.source.chunks is not None
+        offsets, records, scope = self.source.chunks.offsets, request.positions, request.scope
+        chunk_of = part_of(offsets, records)
+        groups, within = group_by(chunk_of), records - offsets[chunk_of]
+        wanted = list(map(len, groups.rows))
+        chunks = request.work.run.chunks.fetch(self.source, groups.parts, wanted, (scope.source, scope.feed))
+        return concat(
+            [c.take(within[rows]) for c, rows in zip(chunks, groups.rows, strict=True)], groups.places
+        )

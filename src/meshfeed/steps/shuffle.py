@@ -1,0 +1,149 @@
+"""Shuffles: a full permutation of addressable rows, or shuffled chunks and then rows within windows."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from meshfeed.core.block import Block
+from meshfeed.core.columns import offsets_of
+from meshfeed.core.errors import whole_number
+from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.hashing import combine, key_for, permute
+from meshfeed.core.kernels import kernel
+from meshfeed.core.request import Request
+from meshfeed.core.source import LEAST_ROW_BYTES, Chunks
+from meshfeed.core.step import Step
+
+WINDOW_BYTES, WINDOW_CHUNKS, LARGEST_WINDOW_BYTES = 32 << 20, 8, 256 << 20
+
+
+class Epoch(NamedTuple):
+    """One epoch's chunks laid end to end in shuffled order, and cut into windows."""
+
+    offsets: np.ndarray  # the boundaries of the chunks in that order
+    starts: np.ndarray  # where each of them begins in the parent
+    windows: Chunks
+
+
+class Shuffle(Step):
+    name = "shuffle"
+
+    def __init__(self, parent: Step, seed: int, window_mb: float | None) -> None:
+        super().__init__(parent)
+        self.seed = whole_number("seed", seed, least=None)
+        if window_mb is not None and not (isinstance(window_mb, int | float) and 0 < window_mb < math.inf):
+            raise ValueError(f"`window_mb` must be a positive number, but is {window_mb!r}.")
+        self.window_mb = None if window_mb is None else float(window_mb)
+        if parent.streamed_by:
+            raise TypeError(
+                f"`shuffle` needs rows that can be addressed, but `{parent.streamed_by}` made this dataset "
+                f"a stream. Move `shuffle` before `{parent.streamed_by}`."
+            )
+        if parent.endless:
+            raise ValueError("`shuffle` needs a finite dataset. Move it before `repeat`.")
+        self.shuffled, self._key, self._chunks = True, key_for("shuffle", self.seed), None
+        self._epochs: dict[tuple[int, int], Epoch] = {}
+        if parent.chunked and parent.length:
+            chunks = parent.chunks()
+            if chunks is None:
+                raise ValueError(
+                    "`shuffle` after a `mix` of chunked data would decode a chunk for every row. "
+                    "Move `shuffle` before the `mix`, onto each part."
+                )
+            rows = np.diff(chunks.offsets)
+            sizes = np.maximum(chunks.sizes, LEAST_ROW_BYTES * rows)
+            self._chunks = Chunks(offsets_of(rows[rows > 0]), sizes[rows > 0])
+            self._bytes = int(self._chunks.sizes.sum())
+
+    def arguments(self) -> dict[str, Any]:
+        return {"seed": self.seed} | ({"window_mb": self.window_mb} if self.window_mb else {})
+
+    def chunks(self) -> Chunks | None:
+        return self._epoch(0, 1).windows if self._chunks else None
+
+    def window_bytes(self, parts: int) -> int:
+        if not self._chunks:
+            return 0
+        sizes = self._epoch(0, parts).windows.sizes
+        return int(sizes.sum()) // len(sizes)
+
+    def orders_like(self, other: "Shuffle") -> bool:
+        """Whether two shuffles of one length and seed give the same order in every epoch."""
+        if self._is_full(1) or other._is_full(1):
+            return self._is_full(1) and other._is_full(1)
+        assert self._chunks and other._chunks
+        same_chunks = np.array_equal(self._chunks.offsets, other._chunks.offsets)
+        return (
+            same_chunks
+            and np.array_equal(self._chunks.sizes, other._chunks.sizes)
+            and (self.window_mb == other.window_mb)
+        )
+
+    def rows_at(self, request: Request) -> Block:
+        assert self.length is not None
+        keys, parts = combine(self._key, request.orders), request.scope.parts
+        if self._is_full(parts):
+            return self.parents[0].read(request.at(permute(request.positions, self.length, keys)))
+        records = np.empty_like(request.positions)
+        groups = group_by(request.orders)
+        for order, rows in zip(groups.parts, groups.rows, strict=True):
+            epoch, positions = self._epoch(order, parts), request.positions[rows]
+            bounds = epoch.windows.offsets
+            window = part_of(bounds, positions)
+            first = bounds[window]
+            slots = first + permute(
+                positions - first, bounds[window + 1] - first, combine(keys[rows], window)
+            )
+            chunk = part_of(epoch.offsets, slots)
+            records[rows] = epoch.starts[chunk] + slots - epoch.offsets[chunk]
+        return self.parents[0].read(request.at(records))
+
+    def _limits(self, parts: int) -> tuple[int, int, int]:
+        if self.window_mb:
+            size = max(1, int(self.window_mb * (1 << 20)))
+            return size, 1, size
+        return (
+            max(1, WINDOW_BYTES // parts),
+            -(-WINDOW_CHUNKS // parts),
+            max(1, LARGEST_WINDOW_BYTES // parts),
+        )
+
+    def _is_full(self, parts: int) -> bool:
+        """Whether all rows shuffle together: they are addressable, or too few for two windows."""
+        if not self._chunks:
+            return True
+        least, chunks, largest = self._limits(parts)
+        count, total = len(self._chunks.sizes), self._bytes
+        return count == 1 or total < 2 * least or (count < 2 * chunks and total < least + largest)
+
+    def _epoch(self, order: int, parts: int) -> Epoch:
+        assert self._chunks
+        epoch = self._epochs.get((order, parts))
+        if epoch is None:
+            if len(self._epochs) * len(self._chunks.sizes) > 1 << 22 or len(self._epochs) > 64:
+                self._epochs = {}
+            key = key_for("chunks", self.seed, order)
+            epoch = self._epochs[order, parts] = _lay_out(self._chunks, key, self._limits(parts))
+        return epoch
+
+
+def _lay_out(chunks: Chunks, key: int, limits: tuple[int, int, int]) -> Epoch:
+    count = len(chunks.sizes)
+    order = permute(np.arange(count), count, key)
+    offsets, sizes = offsets_of(np.diff(chunks.offsets)[order]), chunks.sizes[order]
+    cuts = _cut_windows(sizes, *limits)
+    return Epoch(offsets, chunks.offsets[order], Chunks(offsets[cuts], np.diff(offsets_of(sizes)[cuts])))
+
+
+@kernel
+def _cut_windows(sizes: np.ndarray, least_bytes: int, least_chunks: int, most_bytes: int) -> np.ndarray:
+    cuts, windows, total = np.zeros(len(sizes) + 1, np.int64), 0, 0
+    for chunk in range(len(sizes)):
+        total += sizes[chunk]
+        if total >= most_bytes or (total >= least_bytes and chunk + 1 - cuts[windows] >= least_chunks):
+            windows, total = windows + 1, 0
+            cuts[windows] = chunk + 1
+    windows = max(windows, 1)
+    cuts[windows] = len(sizes)  # a short last window joins the one before
+    return cuts[: windows + 1]

@@ -1,0 +1,96 @@
+"""Batches back into rows."""
+
+import math
+from collections.abc import Mapping
+from itertools import chain
+
+import numpy as np
+
+from meshfeed.core.block import Block
+from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Struct
+from meshfeed.core.errors import DataError
+from meshfeed.core.hashing import combine
+from meshfeed.core.request import Request
+from meshfeed.core.source import Chunks
+from meshfeed.core.step import Step
+from meshfeed.core.transform import Call, Transform
+from meshfeed.core.views import as_fields, field_of, show, tighten
+from meshfeed.steps.apply import Apply, split_chain
+from meshfeed.steps.batch import Batch
+
+
+def unbatch(batches: Step) -> Step:
+    """An indexed step if every batch's row count is known ahead, and otherwise a stream."""
+    made_by = split_chain(batches)[0]
+    counted = not batches.short_batches or (isinstance(made_by, Batch) and made_by.feeds == 1)
+    if batches.batch_shape and counted and not batches.streamed_by:
+        return Unbatch(batches, made_by.parents[0].length if batches.short_batches else None)
+    return Apply(batches, SplitBatches())
+
+
+class SplitBatches(Transform):
+    name = "unbatch"
+    adds_rows = True
+
+    def apply(self, block: Block, call: Call) -> Block:
+        return block.expand(*_flatten(block.data))
+
+
+class Unbatch(Step):
+    name = "unbatch"
+
+    def __init__(self, parent: Step, rows: int | None) -> None:
+        super().__init__(parent)
+        assert parent.batch_shape
+        self.size, self.passes_feeds = parent.batch_shape[0], self.endless
+        self.batch_shape, self.short_batches = parent.batch_shape[1:] or None, False
+        self.padded = parent.padded and bool(self.batch_shape)
+        if parent.length is not None:
+            self.length = parent.length * self.size if rows is None else rows
+
+    def chunks(self) -> Chunks | None:
+        chunks = self.parents[0].chunks()
+        return chunks and chunks.moved(np.minimum(chunks.offsets * self.size, self.length or 0))
+
+    def rows_at(self, request: Request) -> Block:
+        batches, within = np.divmod(request.positions, self.size)
+        identity = combine(combine(batches, request.epochs), request.orders)
+        identity = identity if request.shares is None else combine(identity, request.shares)
+        _, firsts, which = np.unique(identity, return_index=True, return_inverse=True)
+        block = self.parents[0].read(request.pick(firsts, batches[firsts], request.scope))
+        data, counts = _flatten(block.data)
+        expected = np.minimum(self.size, (self.length or math.inf) - batches[firsts] * self.size)
+        if len(wrong := np.flatnonzero(counts != expected)):
+            error = DataError(
+                f"`unbatch` expected a batch of {int(expected[wrong[0]])} rows, but a function made it "
+                f"{counts[wrong[0]]}. Keep the row count; to change it, use `flat_map` in place of `unbatch`."
+            )
+            request.work.blame(error, self, block, int(wrong[0]))
+            raise error
+        return block.expand(data, counts).take((counts.cumsum() - counts)[which] + within)
+
+
+def _flatten(batches: Column) -> tuple[Column, np.ndarray]:
+    """The rows of all batches, and how many each had."""
+    batches = tighten(batches.resolve())
+    if isinstance(batches, Dense) and batches.values.ndim > 1:
+        count, size, *rest = batches.values.shape
+        return Dense(batches.values.reshape(count * size, *rest)), np.full(count, size)
+    if isinstance(batches, Ragged) and not isinstance(batches, Bytes):
+        return Dense(batches.flatten()[0]), batches.lengths
+    if isinstance(batches, Struct):
+        parts = {name: _flatten(field_of(batches.fields, name)) for name in batches.fields}
+        counts = next(iter(parts.values()))[1]
+        if not all(np.array_equal(counts, others) for _, others in parts.values()):
+            found = {name: int(others[0]) for name, (_, others) in parts.items()}
+            raise DataError(f"`unbatch` needs fields with the same number of rows, but they have {found}.")
+        return batches.with_fields({name: rows for name, (rows, _) in parts.items()}), counts
+    values = batches.rows()
+    if isinstance(values[0], Mapping):
+        return _flatten(Struct(as_fields(batches)))
+    for value in values:
+        if not isinstance(value, list) and (isinstance(value, str | bytes) or not np.ndim(value)):
+            raise DataError(
+                f"`unbatch` needs arrays or lists to split, but found {show(value)}. `select` the rest."
+            )
+    return Objects(list(chain.from_iterable(values))), np.fromiter(map(len, values), np.int64, len(values))

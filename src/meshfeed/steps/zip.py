@@ -1,0 +1,93 @@
+"""Datasets side by side."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import combinations
+from typing import Any
+
+from meshfeed.core.block import Block, join_blocks
+from meshfeed.core.columns import Struct
+from meshfeed.core.driver import Driver
+from meshfeed.core.errors import DataError
+from meshfeed.core.request import Request, Scope
+from meshfeed.core.source import Chunks
+from meshfeed.core.spans import Cursor, Reader, Span, Trail
+from meshfeed.core.step import Step
+from meshfeed.steps.shuffle import Shuffle
+
+
+class Zip(Step):
+    name = "zip"
+
+    def __init__(self, parts: Mapping[Any, Step], *, as_tuple: bool) -> None:
+        super().__init__(*parts.values())
+        self.names, self.as_tuple = list(parts), as_tuple
+        known = [part for part in self.parents if part.endless or not part.streamed_by]
+        if len({part.length for part in known}) > 1 or self.endless != all(p.endless for p in self.parents):
+            lengths = [
+                p.length if p.length is not None else "endless" if p.endless else "?" for p in self.parents
+            ]
+            raise ValueError(
+                f"`zip` needs parts of one length, but they have {lengths} rows. Use `take` or `repeat`."
+            )
+        self.length = None if self.streamed_by else self.parents[0].length
+        self.passes_feeds = self.endless
+        # Feeds would pair other rows than one feed does, unless all parts are cut alike.
+        if self.streamed_by or (self.endless and len(set(map(_route, self.parents))) > 1):
+            self.one_feed_by = self.one_feed_by or self.name
+        shuffles = [
+            next(filter(lambda s: isinstance(s, Shuffle), [*p.walk()][::-1]), None) for p in self.parents
+        ]
+        for a, b in combinations([step for step in shuffles if isinstance(step, Shuffle)], 2):
+            if (a.seed, a.length) == (b.seed, b.length) and not a.orders_like(b):
+                raise ValueError(
+                    f"Two parts of this `zip` were shuffled with seed {a.seed}, but their files are chunked "
+                    "differently, so their rows would not pair up. Move `shuffle` after the `zip`."
+                )
+
+    def arguments(self) -> dict[str, Any]:
+        return {"parts": len(self.names) if self.as_tuple else self.names}
+
+    def chunks(self) -> Chunks | None:
+        return next((part.chunks() for part in self.parents if part.chunked), None)
+
+    def rows_at(self, request: Request) -> Block:
+        scopes = request.scope.for_parents(self.parents)
+        return self._pair(
+            [p.read(request._replace(scope=s)) for p, s in zip(self.parents, scopes, strict=True)]
+        )
+
+    def _pair(self, blocks: list[Block]) -> Block:
+        fields = {name: block.data.resolve() for name, block in zip(self.names, blocks, strict=True)}
+        return blocks[0].with_data(Struct(fields, as_tuple=self.as_tuple))
+
+    def open(self, driver: Driver, scope: Scope, cursor: Cursor) -> Iterator[Span]:
+        if not self.streamed_by:
+            return super().open(driver, scope, cursor)
+        scopes = scope._replace(lanes=scope.lanes * len(self.parents)).for_parents(self.parents)
+        starts = zip(self.parents, scopes, cursor or [None] * len(scopes), strict=True)
+        return self._spans([Reader(part.open(driver, scope, at), at) for part, scope, at in starts])
+
+    def _spans(self, readers: list[Reader]) -> Iterator[Span]:
+        while count := min(1024, *(reader.available() for reader in readers)):
+            taken = [reader.take(count) for reader in readers]
+            block = self._pair([join_blocks(blocks) for blocks, _ in taken])
+            yield Span(block, partial(_cursors, [trail for _, trail in taken]))
+        for reader in readers:
+            reader.raise_error()
+        if going := [name for name, reader in zip(self.names, readers, strict=True) if reader.available()]:
+            raise DataError(
+                f"`zip` needs parts of one length, but parts {going} outlast the others. Use `take`."
+            )
+
+
+def _route(step: Step) -> tuple[Any, ...]:
+    """The steps that decide which positions of an endless part each feed reads."""
+    if not step.endless:
+        return (step.length,)
+    below = tuple(map(_route, step.parents))
+    return below[0] if step.name not in ("mix", "batch", "unbatch") else (step.label(), *below)
+
+
+def _cursors(trails: list[Trail], row: int) -> Cursor:
+    return [trail.at(row + 1) for trail in trails]

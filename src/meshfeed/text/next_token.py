@@ -1,0 +1,40 @@
+"""Inputs and targets for a language model, shifted inside each document."""
+
+import numpy as np
+
+from meshfeed.core.block import Block
+from meshfeed.core.columns import Ragged, Struct
+from meshfeed.core.errors import DataError
+from meshfeed.core.transform import Call, Transform
+from meshfeed.core.views import as_fields, as_ragged, field_of
+
+
+class NextToken(Transform):
+    """No token is copied: inputs and targets are runs of the same values, one apart."""
+
+    name = "next_token"
+
+    def apply(self, block: Block, call: Call) -> Block:
+        fields = as_fields(block.data)
+        tokens = as_ragged(field_of(fields, "tokens"), "tokens")
+        if taken := sorted({"inputs", "targets"} & fields.keys()):
+            raise DataError(
+                f"`next_token` would overwrite the fields {taken}. `rename` them, or `select` others."
+            )
+        lengths, shift = np.maximum(tokens.lengths - 1, 0), np.minimum(tokens.lengths, 1)
+        if "loss_mask" in fields:
+            mask = as_ragged(field_of(fields, "loss_mask"), "loss_mask")
+            if not np.array_equal(mask.lengths, tokens.lengths):
+                raise DataError(
+                    f"`loss_mask` needs one entry a token, but has {mask.lengths[0]} for {tokens.lengths[0]}."
+                )
+            mask = mask.with_runs(mask.starts + shift, lengths)
+        else:
+            mask = Ragged(np.ones(lengths.max(), bool), np.zeros_like(lengths), lengths)
+        shifted = {
+            "inputs": tokens.with_runs(tokens.starts, lengths),
+            "targets": tokens.with_runs(tokens.starts + shift, lengths),
+            "loss_mask": mask,
+        }
+        others = {name: field for name, field in fields.items() if name not in ("tokens", "loss_mask")}
+        return block.with_data(Struct(others | shifted))
