@@ -38,6 +38,8 @@ class ChatEncoder:
         return self.protect(value.tolist()) if isinstance(value, np.ndarray | np.generic) else value
 
     def _protect_text(self, text: str) -> str:
+        if not text.isascii():
+            text.encode()  # raises on a lone surrogate, which could pass for one of the template's marks
         if not any(map(text.__contains__, self._initials)):
             return text
         end = len(text.rstrip())

@@ -38,9 +38,10 @@ class HuggingFace(Tokenizer):
         self.stripping = left, right
         self._names = names = self.vocab | {token["content"]: token["id"] for token in added}
 
-        self._decoder = self._encoder = _compile(definition.decode())
-        if model.get("dropout") or is_unigram or model.get("type") == "WordLevel":
-            self._encoder = _compile(json.dumps(_for_plain_text(spec, self.special)))
+        has_dropout = model.pop("dropout", None)
+        self._decoder = self._encoder = _compile(json.dumps(spec) if has_dropout else definition.decode())
+        if is_unigram or model.get("type") == "WordLevel":
+            self._encoder = _compile(json.dumps(_with_hidden(spec, self.special)))
         self.fingerprint = digest(
             "\0".join(sorted(names, key=names.__getitem__)),
             "\0".join(map(" ".join, self.merges)),
@@ -89,7 +90,7 @@ class HuggingFace(Tokenizer):
                 "pre_tokenizer": None,
                 "added_tokens": [],
             }
-            encode = functools.partial(_encode, _compile(json.dumps(_for_plain_text(self.spec | bare, {}))))
+            encode = functools.partial(_encode, _compile(json.dumps(self.spec | bare)))
             added = [token.replace("▁", " ").strip() or token for token in self.added]
             return words.over_kept_spaces(encode, self.vocab, prefix=prefix, avoid=added)
         return None
@@ -140,14 +141,12 @@ def _compile(definition: str) -> Any:
     return tokenizer
 
 
-def _for_plain_text(spec: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:
-    """The tokenizer without dropout, and with control tokens that its model cannot find in text.
+def _with_hidden(spec: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:
+    """The tokenizer with control tokens that its model cannot find in text.
 
     Unigram and word-level models list them as ordinary pieces, which they match even with parsing off.
     """
     model = dict(spec["model"])
-    if "merges" in model:
-        return spec | {"model": model | {"dropout": None}}
     hidden = {name: UNMATCHABLE + name for name in special if name != model.get("unk_token")}
     if isinstance(model["vocab"], list):
         model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]

@@ -1,0 +1,275 @@
+import base64
+import json
+import pickle
+import random
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import numpy as np
+import pytest
+import sentencepiece
+import tiktoken
+import tokenizer_models as models
+import tokenizers
+
+import meshfeed as mf
+from meshfeed.text.tokenize import Tokenize
+from meshfeed.text.tokenizers import memo, patterns
+from meshfeed.text.tokenizers.base import as_text
+
+TEXTS = models.hard_texts(1500)
+GPT2 = models.hugging_face_specs()["gpt2"]
+END_OF_TEXT, IM_START, IM_END, BOS, EOS = (token["id"] for token in GPT2["added_tokens"])
+ALWAYS_FAST = {"gpt2", "smollm", "llama3", "qwen", "o200k"}
+NEVER_FAST = {"other_pattern", "prefix_space", "unigram_across_words", "unigram_suffix"}
+
+
+def ids_of(tokenizer, texts, **options):
+    return [row["tokens"].tolist() for row in mf.source(list(texts)).tokenize(tokenizer, **options)]
+
+
+def assert_agrees(tokenizer, encode, texts=TEXTS):
+    expected = list(map(encode, texts))
+    for _ in ("new words", "remembered words"):
+        assert [t for t, a, b in zip(texts, ids_of(tokenizer, texts), expected, strict=True) if a != b] == []
+
+
+def is_fast(tokenizer):
+    """An engine that fails its check at load gives way to the library, which would hide its faults."""
+    return Tokenize(tokenizer).tokenizer.engine() is not None
+
+
+def encoding(pattern):
+    special = {"<|endoftext|>": END_OF_TEXT}
+    return tiktoken.Encoding(
+        "small", pat_str=pattern, mergeable_ranks=models.byte_ranks(), special_tokens=special
+    )
+
+
+@pytest.fixture
+def gpt2(tmp_path):
+    return models.save(tmp_path, GPT2, bos_token="<s>", eos_token={"content": "</s>"})
+
+
+@pytest.mark.parametrize("name", models.hugging_face_specs())
+def test_ids_equal_those_of_tokenizers(tmp_path, name):
+    definition = models.hugging_face_specs()[name]
+    assert_agrees(models.save(tmp_path, definition), models.library_encoder(definition))
+    is_old = tokenizers.__version__.startswith("0.")
+    assert is_fast(tmp_path) == (name in ALWAYS_FAST or (is_old and name not in NEVER_FAST))
+
+
+@pytest.mark.parametrize("pattern", [*patterns.RULES, r"\S+ ?|\s"], ids=lambda pattern: str(len(pattern)))
+def test_ids_equal_those_of_tiktoken(pattern):
+    assert_agrees(encoding(pattern), encoding(pattern).encode_ordinary)
+    assert is_fast(encoding(pattern)) == (pattern in patterns.RULES)
+
+
+@pytest.mark.parametrize("name", models.SENTENCEPIECE_OPTIONS)
+def test_ids_equal_those_of_sentencepiece(name):
+    library = sentencepiece.SentencePieceProcessor.from_proto(models.sentencepiece_model(name))
+    assert_agrees(library, library.encode)
+    assert is_fast(library) == (name not in NEVER_FAST)
+
+
+def test_unigram_near_ties_fall_as_in_the_whole_text():
+    library = sentencepiece.SentencePieceProcessor.from_proto(models.sentencepiece_model("unigram"))
+    rng = random.Random(0)
+    words = [rng.choice("=.x") * rng.randrange(1, 30) for _ in range(30_000)]
+    text = " ".join(words)
+    assert library.encode(text) != [id for ids in library.encode(words) for id in ids]
+    assert sum(library.get_score(library.encode(text))) < -200_000  # the library restarts its sum twice
+    assert_agrees(library, library.encode, [text, text[1000:]])
+
+
+def test_every_common_character_splits_as_in_the_library(tmp_path):
+    points = [*range(0x3400), *range(0xA000, 0xAC10), *range(0xF900, 0x10000), *range(0x1F000, 0x1FB00, 7)]
+    texts = [f"a{c}a {c}{c}1 A{c}! '{c}\n{c} " for c in map(chr, points)]
+    definition = models.hugging_face_specs()["o200k"]
+    assert ids_of(models.save(tmp_path, definition), texts) == list(
+        map(models.library_encoder(definition), texts)
+    )
+
+
+def test_a_word_left_to_the_library_is_not_remembered(gpt2):
+    texts = ["'ſ, x", "'ſ,", "a'\u0378,", "'\u0378,"]
+    for text in texts:
+        assert_agrees(gpt2, models.library_encoder(GPT2), [text])
+
+
+def test_public_sentencepiece_models(samples):
+    files = sorted((samples / "sentencepiece").glob("*.model"))
+    assert files
+    for file in files:
+        assert_agrees(file, sentencepiece.SentencePieceProcessor(model_file=str(file)).encode)
+
+
+def test_threads_share_a_memo_that_keeps_filling_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(memo, "FIRST_SLOTS", 256)
+    monkeypatch.setattr(memo, "MOST_SLOTS", 2048)
+    definition = GPT2 | {"added_tokens": []}  # not a tokenizer that another test has loaded
+    tokenizer, start = Tokenize(models.save(tmp_path, definition)).tokenizer, threading.Barrier(4)
+    expected = list(map(models.library_encoder(definition), TEXTS))
+
+    def encode_all(step):
+        start.wait()
+        parts = [tokenizer.encode(as_text(TEXTS[i : i + step])) for i in range(0, len(TEXTS), step)]
+        return [ids.tolist() for part in parts for ids in part.rows()]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(ids == expected for ids in pool.map(encode_all, [7, 20, 50, 300]))
+
+
+def test_a_text_larger_than_a_slice(gpt2):
+    (short,), repeats = ids_of(gpt2, [" the fox"]), 400_000
+    assert ids_of(gpt2, [" the fox", " the fox" * repeats, "", " the fox"]) == [
+        short,
+        short * repeats,
+        [],
+        short,
+    ]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "word_level"])
+def test_special_tokens_in_text_stay_text(tmp_path, kind):
+    pieces = ["<unk>", *models.SPECIAL, "a", "<", "/", "s", ">"]
+    definition = {
+        "bpe": GPT2,
+        "unigram": models.spec({"type": "Unigram", "unk_id": 0, "vocab": [[p, -1.0] for p in pieces]}),
+        "word_level": models.spec(
+            {"type": "WordLevel", "unk_token": "<unk>", "vocab": {p: i for i, p in enumerate(pieces)}},
+            pre_tokenizer={"type": "WhitespaceSplit"},
+        ),
+    }[kind]
+    (ids,) = ids_of(models.save(tmp_path, definition), ["a " + " ".join(models.SPECIAL)])
+    assert len(ids) > 5
+    assert not {token["id"] for token in definition["added_tokens"]} & set(ids)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "other_pattern"])
+def test_saved_truncation_padding_dropout_and_markers_are_ignored(tmp_path, name):
+    plain = models.hugging_face_specs()[name]
+    padding = {"strategy": {"Fixed": 64}, "direction": "Right", "pad_to_multiple_of": None}
+    saved = plain | {
+        "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "padding": padding | {"pad_id": EOS, "pad_type_id": 0, "pad_token": "</s>"},
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", BOS], "sep": ["</s>", EOS]},
+        "model": plain["model"] | {"dropout": 0.5},
+    }
+    assert_agrees(models.save(tmp_path, saved), models.library_encoder(plain), TEXTS[:100])
+
+
+def test_bos_and_eos(gpt2):
+    (a,), (b,) = ids_of(gpt2, ["a", "\x01"])
+    assert ids_of(gpt2, ["a", ""], bos=True, eos=True) == [[BOS, a, EOS], [BOS, EOS]]
+    assert ids_of(gpt2, ["a", ""], eos=0) == [[a, 0], [0]]
+    assert ids_of(gpt2, ["a\x01", "\x01a"], bos=a, eos=b) == [[a, b], [a, b, a, b]]
+    assert ids_of(encoding(patterns.GPT2), ["a"], eos=True) == [[a, END_OF_TEXT]]
+    library = sentencepiece.SentencePieceProcessor.from_proto(models.sentencepiece_model("unigram"))
+    assert ids_of(library, ["fox"], bos=True, eos=True) == [library.encode("fox", add_bos=True, add_eos=True)]
+
+
+def test_eos_from_the_models_config(tmp_path):
+    models.save(tmp_path, GPT2)
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": IM_END}))
+    assert ids_of(tmp_path, [""], eos=True) == [[IM_END]]
+
+
+def test_fields(gpt2):
+    rows = mf.source([{"id": 7, "body": "fox"}, {"id": 8, "body": "é".encode()}])
+    first, second = rows.tokenize(gpt2, field="body", into="ids")
+    assert set(first) == {"id", "ids"}
+    assert (first["id"], first["ids"].dtype) == (7, np.int32)
+    assert second["ids"].tolist() == ids_of(gpt2, ["é"])[0]
+    assert (
+        next(iter(rows.tokenize(gpt2, field="body", into="body")))["body"].tolist() == first["ids"].tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": b"caf\xe9"}, "must hold UTF-8"),
+        ({"text": "\ud800"}, "surrogate"),
+        ({"text": None}, "must hold text or bytes"),
+        ({"body": "a"}, "no field 'text'"),
+        ({"text": "a", "tokens": 1}, "already have"),
+    ],
+)
+def test_bad_rows_raise(gpt2, row, message):
+    with pytest.raises(ValueError, match=message):
+        list(mf.source([row]).tokenize(gpt2))
+
+
+def test_a_character_cut_between_two_rows_is_invalid(gpt2):
+    with pytest.raises(mf.DataError, match="UTF-8"):
+        ids_of(gpt2, [b"a\xc3", b"\xa9b"])
+
+
+def test_bad_arguments_raise_when_the_pipeline_is_built(gpt2, tmp_path_factory):
+    rows, other = mf.source(["a"]), tmp_path_factory.mktemp("other")
+    with pytest.raises(FileNotFoundError, match="holds none of tokenizer.json"):
+        rows.tokenize(other)
+    with pytest.raises(FileNotFoundError, match="no such file"):
+        rows.tokenize("missing.json")
+    for data in (b"", b"words", b'{"model": 1}', b'{"a": '):
+        (other / "bad").write_bytes(data)
+        with pytest.raises(ValueError, match="cannot be read as a tokenizer.json"):
+            rows.tokenize(other / "bad")
+    with pytest.raises(TypeError, match="`tokenizer` must be"):
+        rows.tokenize(str.split)
+    with pytest.raises(TypeError, match="`eos` must be an integer"):
+        rows.tokenize(gpt2, eos="</s>")
+    with pytest.raises(ValueError, match="`bos` must be at least 0"):
+        rows.tokenize(gpt2, bos=-1)
+    with pytest.raises(ValueError, match="`eos` is True, but"):
+        rows.tokenize(models.save(other, GPT2 | {"added_tokens": []}), eos=True)
+
+
+def test_rank_files(tmp_path):
+    ranks = models.byte_ranks()
+    file = tmp_path / "tokenizer.model"
+    file.write_bytes(b"".join(b"%b %d\n" % (base64.b64encode(token), id) for token, id in ranks.items()))
+    with pytest.raises(ValueError, match="holds no split pattern"):
+        mf.source(["a"]).tokenize(file)
+
+    ranks |= {b"\xff" + id.to_bytes(3): id for id in range(len(ranks), 128_000)}  # the size of Llama 3's
+    file.write_bytes(b"".join(b"%b %d\r\n" % (base64.b64encode(token), id) for token, id in ranks.items()))
+    expected = [[128000, *encoding(patterns.LLAMA3).encode_ordinary(text), 128001] for text in TEXTS[:99]]
+    assert ids_of(tmp_path, TEXTS[:99], bos=True, eos=True) == expected
+
+
+def test_a_tokenizer_is_the_same_however_it_is_named(gpt2, tmp_path_factory):
+    moved = shutil.copy(gpt2 / "tokenizer.json", tmp_path_factory.mktemp("moved") / "other.json")
+    fsspec.filesystem("memory").pipe("/models/small/tokenizer.json", moved.read_bytes())
+    loaded = tokenizers.Tokenizer.from_file(str(moved))
+    compiled = loaded.compile() if hasattr(loaded, "compile") else loaded
+    urls = ["memory://models/small/tokenizer.json", "memory://models/small/"]
+    for source in (gpt2, str(gpt2 / "tokenizer.json"), moved, loaded, compiled, *urls):
+        assert (
+            Tokenize(source).arguments()["tokenizer"] == "22b679ed6ddedb0c"
+        )  # under every version of `tokenizers`
+        assert ids_of(source, TEXTS[:9]) == ids_of(gpt2, TEXTS[:9])
+        assert is_fast(source)
+
+
+def test_a_state_from_another_tokenizer_is_refused(gpt2, tmp_path_factory):
+    other = models.save(tmp_path_factory.mktemp("other"), models.hugging_face_specs()["smollm"])
+    state = iter(mf.source(["a"]).tokenize(gpt2)).get_state()
+    with pytest.raises(mf.StateError, match="tokenizer"):
+        iter(mf.source(["a"]).tokenize(other)).set_state(state)
+
+
+def test_steps_share_one_loaded_tokenizer(gpt2):
+    step = Tokenize(gpt2, eos=True)
+    assert step.tokenizer is Tokenize(gpt2).tokenizer is pickle.loads(pickle.dumps(step)).tokenizer
+    assert step.decode(np.array(ids_of(gpt2, ["Größe 🙂"], eos=True)[0])) == "Größe 🙂</s>"
+
+
+def test_gpt2_by_its_hub_name():
+    name = models.on_the_hub("openai-community/gpt2")
+    assert ids_of(name, ["hello world"], eos=True) == [[31373, 995, 50256]]
+    assert_agrees(name, models.library_encoder(Tokenize(name).tokenizer.spec))
+    assert is_fast(name)
