@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import shutil
 import threading
 
@@ -15,7 +16,6 @@ from jax.sharding import PartitionSpec as P
 
 import meshfeed as mf
 
-# Orbax leaves reads pending when one of them fails.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
 RULES = [("w", P("data"))]
@@ -47,6 +47,13 @@ def bits(tree):
         np.asarray(jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x).tolist()
         for x in jax.tree.leaves(tree)
     ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def drop_abandoned_reads():
+    """When one read fails Orbax abandons the others, which complain when collected: let that be here."""
+    yield
+    gc.collect()
 
 
 @pytest.fixture(scope="module")

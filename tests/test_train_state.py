@@ -105,6 +105,24 @@ def is_box(node):
     return isinstance(node, nn.Partitioned)
 
 
+@pytest.mark.parametrize("size", [8, 6, 3], ids=["padded", "dispatched", "fewer-rows-than-devices"])
+def test_a_step_compiled_ahead_of_time_takes_the_real_state_and_every_batch(mesh, size):
+    def init_fn():
+        return {"weights": nn.LogicallyPartitioned(jnp.ones((8, 2)), ("embed", "mlp")), "total": 0.0}
+
+    def step(state, batch):
+        rows = jnp.where(batch["row_mask"], batch["x"], jnp.zeros_like(batch["x"]))
+        return state | {"total": state["total"] + rows.sum() * state["weights"].mean()}
+
+    rows = mf.source({"x": np.arange(19, dtype=np.float64)})
+    loader = mf.Loader(rows.batch(size, pad=True), NamedSharding(mesh, P("data")))
+    compiled = jax.jit(step).lower(mf.abstract_state(init_fn, mesh, RULES), loader.spec).compile()
+    state = mf.init_state(init_fn, mesh, RULES)
+    for batch in loader:
+        state = compiled(state, batch)
+    assert state["total"] == sum(range(19))
+
+
 def test_values_are_those_of_an_unsharded_run():
     state = mf.init_state(linen(), make_mesh(), RULES)
     np.testing.assert_allclose(state.params["kernel"], linen()().params["kernel"].value, rtol=1e-6)
