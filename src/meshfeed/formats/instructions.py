@@ -57,6 +57,18 @@ def bytes_below_128(typing: Any, data: Any, position: Any) -> Any:
 
 
 @intrinsic
+def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy`, between addresses. Nothing checks them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def trailing_zeros(typing: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))

@@ -29,6 +29,7 @@ class TFRecord(RecordFormat):
 
     name = "tfrecord"
     suffixes = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", "_tfrecord")
+    bounds = "offsets"
 
     @classmethod
     def matches(cls, name: str) -> bool:

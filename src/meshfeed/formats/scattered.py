@@ -1,0 +1,83 @@
+"""Records of many local files in one pass.
+
+A shuffled block takes a few records from each of a thousand shards. Asking each file in turn would
+cost ten times what parsing the records does, so a kernel follows the files' addresses instead.
+"""
+
+import operator
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.columns import Bytes, offsets_of
+from meshfeed.core.kernels import kernel
+from meshfeed.core.memory import allocate
+from meshfeed.formats.index import DamagedIndex, Index
+from meshfeed.formats.instructions import copy_memory
+from meshfeed.formats.storage import MAX_MAPS, File
+
+_FEWEST_FILES = 8  # in a block; fewer are as quick to read one by one
+_OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
+_COPIED_BYTES = 1 << 16  # a short index is not worth a map
+_stamp = operator.attrgetter("st_size", "st_mtime_ns")
+
+
+class ScatteredReader:
+    """For formats whose index has an array, named `bounds`, of the n + 1 byte boundaries of n records."""
+
+    def __init__(self, files: Sequence[File], indexes: Sequence[Index], bounds: str | None) -> None:
+        self.files, self.indexes, self.bounds = files, indexes, bounds
+        self._usable = bounds is not None and len(files) <= MAX_MAPS and all(file.is_local for file in files)
+        count = len(files) if self._usable else 0
+        self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # these keep the addresses valid
+        self._data, self._tables, self._sizes = np.zeros((3, count), np.int64)
+        self._paths = np.array([file.url for file in files[:count]], object)
+        self._stamps = np.fromiter(((file.size, int(file.version)) for file in files[:count]), object, count)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ScatteredReader, (self.files, self.indexes, self.bounds)
+
+    def read(self, numbers: np.ndarray, rows: np.ndarray) -> Bytes | None:
+        """Row `rows[i]` of file `numbers[i]`, or None to read file by file, which also reports any fault."""
+        if not self._usable or len(used := np.flatnonzero(np.bincount(numbers))) < _FEWEST_FILES:
+            return None
+        try:
+            if list(map(_stamp, map(os.stat, self._paths[used]))) != self._stamps[used].tolist():
+                return None
+            if not self._open(used[self._tables[used] == 0].tolist()):
+                return None
+        except (OSError, DamagedIndex):
+            return None
+        pairs = np.empty((len(rows), 2), np.int64)
+        _gather(self._tables[numbers] + 8 * rows, np.full(len(rows), 16), pairs.ctypes.data)
+        starts, stops = pairs.T
+        if ((starts < 0) | (stops < starts) | (stops > self._sizes[numbers])).any():
+            return None
+        offsets = offsets_of(lengths := stops - starts)
+        data = allocate((int(offsets[-1]),), np.uint8)
+        _gather(self._data[numbers] + starts, lengths, data.ctypes.data)
+        return Bytes(data, offsets[:-1], lengths)
+
+    def _open(self, numbers: list[int]) -> bool:
+        room = _OPENED_ROWS
+        for number in numbers:
+            index = self.indexes[number]
+            if room < 0 or index.chunks is not None:
+                return False
+            room -= index.count
+            table = np.ascontiguousarray(index.array(self.bounds or ""))
+            table = table.copy() if table.nbytes <= _COPIED_BYTES else table
+            # Of two threads, both take the first one's arrays. The table goes last, as it marks a file open.
+            data, table = self._held.setdefault(number, (self.files[number].mapped(), table))
+            self._data[number], self._sizes[number] = data.ctypes.data, len(data)
+            self._tables[number] = table.ctypes.data
+        return True
+
+
+@kernel
+def _gather(addresses: np.ndarray, sizes: np.ndarray, target: int) -> None:
+    for i in range(len(addresses)):
+        copy_memory(target, addresses[i], sizes[i])
+        target += sizes[i]
