@@ -2,12 +2,13 @@
 
 import builtins
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from meshfeed.core.step import Step
 from meshfeed.dataset import Dataset, step_of
 from meshfeed.formats.memory import RangeSource, memory_source
 from meshfeed.steps.concatenate import Concatenate
+from meshfeed.steps.mix import Mix
 from meshfeed.steps.read import Read
 from meshfeed.steps.zip import Zip
 
@@ -31,13 +32,27 @@ def read(
 
 
 def source(data: Any) -> Dataset:
-    """The rows of an array, a dict of arrays, an Arrow table, or anything with `__len__` and `__getitem__`."""
+    """The rows of an array, a dict of arrays, an Arrow table, or any sequence."""
     return data if isinstance(data, Dataset) else Dataset(Read(memory_source(data)))
 
 
 def range(start: int, stop: int | None = None, step: int = 1) -> Dataset:
     """Integers, as from Python's `range`."""
     return Dataset(Read(RangeSource(builtins.range(*((0, start) if stop is None else (start, stop)), step))))
+
+
+def mix(
+    datasets: Iterable[Dataset],
+    weights: Sequence[float] | Mapping[int, Sequence[float]] | None = None,
+    *,
+    by: Literal["rows", "tokens"] = "rows",
+) -> Dataset:
+    """A fixed interleaving of datasets with the same fields, in which each has its weight's share.
+
+    Shares count rows or, with `by="tokens"`, real tokens. `weights` may be a schedule, `{start: weights}`,
+    whose starts count the same. The mix ends when a part has no row for its turn, so `repeat` the parts.
+    """
+    return Dataset(Mix(_steps_of(datasets), weights, by))
 
 
 def concatenate(datasets: Iterable[Dataset]) -> Dataset:

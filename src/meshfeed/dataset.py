@@ -1,5 +1,6 @@
 """The fluent class. Its methods only build steps; nothing is read until rows are asked for."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
@@ -21,6 +22,7 @@ from meshfeed.steps.fields import Rename, Select
 from meshfeed.steps.number import Number
 from meshfeed.steps.per_block import FilterColumns, MapColumns
 from meshfeed.steps.per_row import Filter, FlatMap, Map, MapWithIndex, RandomMap
+from meshfeed.steps.read import Read
 from meshfeed.steps.repeat import Repeat
 from meshfeed.steps.shuffle import Shuffle
 from meshfeed.steps.slice import Slice
@@ -69,7 +71,7 @@ class Dataset:
                 n if n is None else whole_number("slice", n, least=None) for n in (index.start, index.stop)
             ]
             stride = 1 if index.step is None else whole_number("slice", index.step, least=None)
-            return Dataset(Slice(self._step, "slice", slice(*bounds, stride)))
+            return Dataset(Slice(self._step, "slice", slice(bounds[0], bounds[1], stride)))
         length, position = self._step.length, whole_number("index", index, least=None)
         position += (length or 0) if position < 0 else 0
         if position < 0 or (length is not None and position >= length):
@@ -258,6 +260,16 @@ class Dataset:
         """
         options: dict[str, Any] = {"channels": channels, "seed": seed, "orient": orient, "on_error": on_error}
         return self._per_example(DecodeImage(steps, field=field, **options))
+
+    def cache(self, folder: str | os.PathLike[str], *, version: str | int | None = None) -> "Dataset":
+        """Compute the rows so far, store them in `folder`, and return them memory-mapped and indexed.
+
+        A finished cache of the same pipeline and files is opened instead. meshfeed cannot see changes to
+        your code, so after a function of yours or an in-memory source, give a `version` and raise it with them.
+        """
+        from meshfeed.cache.opening import open_cache  # slow to import, and few pipelines need it
+
+        return Dataset(Read(open_cache(self._step, folder, version)))
 
     def batch(
         self,

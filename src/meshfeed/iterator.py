@@ -21,6 +21,7 @@ from meshfeed.core.spans import Cursor, Reader, Span
 from meshfeed.core.state import State, check_feeds, difference, make_state, merge_states
 from meshfeed.core.step import Step, relay, spans_of
 from meshfeed.core.tally import Tally
+from meshfeed.steps.mix_resume import check_added_phases, with_added_phases
 
 
 class Delivery(NamedTuple):
@@ -74,12 +75,15 @@ class DatasetIterator:
     def set_state(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Continue from a saved state, or from a list of all hosts' states."""
         merged = merge_states(state)
-        if found := difference(merged["pipeline"], self._root.fingerprint(), "the state", "this pipeline"):
+        saved, added_phases = with_added_phases(self._root, merged["pipeline"])
+        if found := difference(saved, self._root.fingerprint(), "the state", "this pipeline"):
             raise StateError(
-                f"The state belongs to another pipeline: {found}. Build the pipeline as it was, or start this "
-                f"one at the same step with `skip({merged['step']})`."
+                f"The state belongs to another pipeline: {found}. Build the pipeline as it was, or start "
+                f"this one at the same step with `skip({merged['step']})`."
             )
         check_feeds(merged, self._run.own.feeds if self._run.own else None)
+        if added_phases:
+            check_added_phases(self._run, merged, added_phases)
         self._stop_producing()
         self._move_to(merged["step"], copy.deepcopy(merged["cursor"]))
 

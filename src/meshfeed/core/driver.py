@@ -52,10 +52,8 @@ class Inline:
 class Pace:
     """How many rows one stage puts in a job and how many jobs it keeps in flight. Neither changes a row."""
 
-    def __init__(self, workers: int, lanes: int) -> None:
-        fixed = os.environ.get("MESHFEED_BLOCK_ROWS")
-        self.fixed = whole_number("MESHFEED_BLOCK_ROWS", int(fixed), least=1) if fixed else None
-        self.rows = self.fixed or FIRST_ROWS
+    def __init__(self, workers: int, lanes: int, fixed_rows: int | None) -> None:
+        self.fixed, self.rows = fixed_rows, fixed_rows or FIRST_ROWS
         self.ahead = self._most_ahead = -(-2 * workers // lanes)
         self._lanes = lanes
         self._job_bytes = min(JOB_BYTES, STAGE_BYTES // (lanes * (self.ahead + 1)))
@@ -78,7 +76,10 @@ class Pace:
 class Driver:
     """What a stream needs in order to run. One thread uses it; `stop` may come from another."""
 
-    def __init__(self, run: Run, workers: Workers, tally: Tally) -> None:
+    def __init__(self, run: Run, workers: Workers, tally: Tally, *, fixed_rows: int | None = None) -> None:
+        if setting := os.environ.get("MESHFEED_BLOCK_ROWS"):
+            fixed_rows = fixed_rows or whole_number("MESHFEED_BLOCK_ROWS", int(setting), least=1)
+        self.fixed_rows = fixed_rows
         self.run, self.workers, self.tally = run, workers, tally
         self._paces: dict[Hashable, Pace] = {}
         self._unfinished: set[Future[Outcome]] = set()
@@ -87,7 +88,7 @@ class Driver:
     def pace(self, stage: Hashable, lanes: int) -> Pace:
         """The pace of a stage, shared by its `lanes` concurrent copies and kept across epochs."""
         if stage not in self._paces:
-            self._paces[stage] = Pace(self.workers.count, lanes)
+            self._paces[stage] = Pace(self.workers.count, lanes, self.fixed_rows)
         return self._paces[stage]
 
     def count(self, step: Node, what: str, amount: float) -> None:

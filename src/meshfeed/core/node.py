@@ -1,8 +1,8 @@
 """What is known about a pipeline before it runs. A pipeline is a tree with sources at its leaves."""
 
 import json
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from meshfeed.core.source import Chunks, Source
 
@@ -13,7 +13,7 @@ class Node:
     name: str  # the public verb
     hidden = False  # a part of the step after it, with no entry of its own in fingerprints and statistics
 
-    def __init__(self, *parents: Self) -> None:
+    def __init__(self, *parents: "Node") -> None:
         self.parents = parents
         only = parents[0] if len(parents) == 1 else None
         self.sources: tuple[Source, ...] = sum((parent.sources for parent in parents), ())
@@ -56,7 +56,11 @@ class Node:
         """The step as a user would recognise it."""
         return f"{self.name}({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"
 
-    def walk(self) -> Iterator[Self]:
+    def figures(self, counted: Mapping["Node", Mapping[str, float]]) -> dict[str, Any]:
+        """What `stats()` says of this step besides its own counts, given those of every step."""
+        return {}
+
+    def walk(self) -> Iterator["Node"]:
         """Every step, after its parents."""
         for parent in self.parents:
             yield from parent.walk()

@@ -10,15 +10,16 @@ TOTALS = ("dropped_rows", "truncated_tokens", "skipped_images")
 
 def report(run: Run, tally: Tally) -> dict[str, Any]:
     """Each step's figures in running order, and the totals of what was lost on the way."""
-    counted, steps = tally.by_step(), []
+    by_number, steps = tally.by_step(), []
+    counted = {step: by_number[number] for number, step in enumerate(run.steps)}
     carried: dict[str, float] = {}
-    for number, step in enumerate(run.steps):
-        figures = {"seconds": 0.0, "rows": 0} | counted[number]
+    for step in run.steps:
+        figures = {"seconds": 0.0, "rows": 0} | {k: v for k, v in counted[step].items() if k[0] != "_"}
         figures |= {what: figures.get(what, 0) + amount for what, amount in carried.items() if what != "rows"}
         carried = figures if step.hidden else {}
         if not step.hidden:
             if cells := figures.pop("cells", 0):
                 figures["fill"] = figures.get("tokens", 0) / cells
-            steps.append({"step": step.name, "label": step.label(), **figures})
+            steps.append({"step": step.name, "label": step.label(), **figures, **step.figures(counted)})
     totals = {what: sum(step.get(what, 0) for step in steps) for what in TOTALS}
     return {**totals, **run.chunks.nbytes, "pipeline": steps}

@@ -16,7 +16,7 @@ class Call(Protocol):
     def seeds(self, block: Block, seed: int) -> np.ndarray:
         """One int64 a row, from the seed, the step's rank among the random steps and the row's origin."""
 
-    def count(self, what: str, amount: int) -> None:
+    def count(self, what: str, amount: int | np.integer) -> None:
         """Add to a figure that `stats()` reports for this step, such as `dropped_rows`."""
 
     def blame(self, error: BaseException, block: Block, row: int) -> None:

@@ -113,7 +113,7 @@ class _Call:
     def seeds(self, block: Block, seed: int) -> np.ndarray:
         return combine(key_for("random", seed, self.step.random_steps), block.origin[:, KEY])
 
-    def count(self, what: str, amount: int) -> None:
+    def count(self, what: str, amount: int | np.integer) -> None:
         self.work.count(self.step, what, int(amount))
 
     def blame(self, error: BaseException, block: Block, row: int) -> None:

@@ -41,6 +41,7 @@ Jobs = Iterator[tuple[Job, Group, bool]]  # true for a group's last job
 
 class Batch(Step):
     name = "batch"
+    asked_feeds: int
 
     def __init__(
         self,
@@ -120,11 +121,13 @@ class Batch(Step):
             if len(rows):
                 work.blame(error, self, rows, None)
             raise
-        records = np.full(len(counts), NO_RECORD)
-        records[counts > 0] = rows.origin[offsets_of(counts)[:-1][counts > 0], RECORD]
+        records, bounds = np.full(len(counts), NO_RECORD), offsets_of(counts)
+        records[counts > 0] = rows.origin[bounds[:-1][counts > 0], RECORD]
         keys = combine(combine(_KEY ^ request.scope.source, request.epochs), request.positions)
         keys = keys if request.shares is None else combine(keys, request.shares)
-        return work.made(self, new_block(data, keys, records), since)
+        batches = new_block(data, keys, records)
+        work.run.trace(batches, lambda batch: rows.origin[bounds[batch] : bounds[batch + 1]])
+        return work.made(self, batches, since)
 
     def _first_row(self, work: Work, scope: Scope) -> Column:
         notes = work.run.notes[self]

@@ -48,7 +48,7 @@ class Concatenate(Step):
                 return None
             else:
                 count = min(ADDRESSABLE_CHUNKS, part.length or 0)
-                rows.append(np.diff(np.arange(count + 1) * part.length // count))
+                rows.append(np.diff(np.arange(count + 1) * (part.length or 0) // count))
                 sizes.append(rows[-1] * LEAST_ROW_BYTES)
         return (
             Chunks(offsets_of(np.concatenate(rows)), np.concatenate(sizes)) if rows and self.chunked else None

@@ -52,6 +52,7 @@ class Repeat(Step):
             # Each epoch's share begins where the last one ended, so a feed walks round and round the rows.
             laps, positions = np.divmod(request.positions + share_start(request.shares, feeds, rows), rows)
             epochs = laps * feeds + ((positions + 1) * feeds - 1) // rows - request.shares
+        request.work.tally.peak(request.work.run.numbers[self], "epoch", int(epochs.max()))
         inner = self._within(request.epochs, epochs), self._within(request.orders, epochs)
         return self.parents[0].read(Request(request.work, request.scope, positions, *inner, None))
 
@@ -64,6 +65,7 @@ class Repeat(Step):
         first, inner = cursor or (0, None)
 
         def open_epoch(epoch: int, cursor: Cursor = None) -> Iterator[Span]:
+            driver.tally.peak(driver.run.numbers[self], "epoch", epoch)
             epochs = {"epoch": self._within(scope.epoch, epoch), "order": self._within(scope.order, epoch)}
             return nest(self.parents[0].open(driver, scope._replace(**epochs), cursor), epoch)
 

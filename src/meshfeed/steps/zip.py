@@ -5,10 +5,14 @@ from functools import partial
 from itertools import combinations
 from typing import Any
 
-from meshfeed.core.block import Block, join_blocks
+import numpy as np
+
+from meshfeed.core.block import KEY, RECORD, Block, join_blocks, new_block
 from meshfeed.core.columns import Struct
 from meshfeed.core.driver import Driver
 from meshfeed.core.errors import DataError
+from meshfeed.core.hashing import combine
+from meshfeed.core.jobs import Run
 from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
 from meshfeed.core.spans import Cursor, Reader, Span, Trail
@@ -54,24 +58,30 @@ class Zip(Step):
     def rows_at(self, request: Request) -> Block:
         scopes = request.scope.for_parents(self.parents)
         return self._pair(
-            [p.read(request._replace(scope=s)) for p, s in zip(self.parents, scopes, strict=True)]
+            request.work.run,
+            [p.read(request._replace(scope=s)) for p, s in zip(self.parents, scopes, strict=True)],
         )
 
-    def _pair(self, blocks: list[Block]) -> Block:
+    def _pair(self, run: Run, blocks: list[Block]) -> Block:
         fields = {name: block.data.resolve() for name, block in zip(self.names, blocks, strict=True)}
-        return blocks[0].with_data(Struct(fields, as_tuple=self.as_tuple))
+        keys, records = combine(blocks[0].origin[:, KEY], len(blocks)), blocks[0].origin[:, RECORD]
+        pairs = new_block(Struct(fields, as_tuple=self.as_tuple), keys, records)
+        run.trace(pairs, lambda row: np.array([block.origin[row] for block in blocks]))
+        return pairs
 
     def open(self, driver: Driver, scope: Scope, cursor: Cursor) -> Iterator[Span]:
         if not self.streamed_by:
             return super().open(driver, scope, cursor)
         scopes = scope._replace(lanes=scope.lanes * len(self.parents)).for_parents(self.parents)
         starts = zip(self.parents, scopes, cursor or [None] * len(scopes), strict=True)
-        return self._spans([Reader(part.open(driver, scope, at), at) for part, scope, at in starts])
+        return self._spans(
+            driver.run, [Reader(part.open(driver, scope, at), at) for part, scope, at in starts]
+        )
 
-    def _spans(self, readers: list[Reader]) -> Iterator[Span]:
+    def _spans(self, run: Run, readers: list[Reader]) -> Iterator[Span]:
         while count := min(1024, *(reader.available() for reader in readers)):
             taken = [reader.take(count) for reader in readers]
-            block = self._pair([join_blocks(blocks) for blocks, _ in taken])
+            block = self._pair(run, [join_blocks(blocks) for blocks, _ in taken])
             yield Span(block, partial(_cursors, [trail for _, trail in taken]))
         for reader in readers:
             reader.raise_error()

@@ -54,7 +54,7 @@ class Admit(Transform):
                 f"{dict(zip(fields, lengths[:, 0].tolist(), strict=True))}. Pass a dict of lengths, or use `select`."
             )
         fields, kept = limit(fields, caps, self.overflow, call)
-        filled = lengths.any(0)
+        filled = lengths.max(0) > 0
         if not filled.all():
             call.count("empty_rows", len(filled) - np.count_nonzero(filled))
         block = block.with_data(Struct(fields))
@@ -147,6 +147,7 @@ class Pack(Step):
                 rows = PackedRows(fields, self._lines(fields), self.pad_id, packed.plan, packed.chosen)
                 records = block.origin[packed.plan.documents[packed.plan.rows[packed.chosen]], RECORD]
                 rows_block = new_block(rows, combine(row_key, np.arange(done, done + count)), records)
+                driver.run.trace(rows_block, partial(_documents_of, block, packed))
                 self._count(driver, packed.plan, since)
                 yield Span(rows_block, partial(_cursor, done, trail, packed.place))
             done, offset, trail = done + count, packed.offset, trail.after(packed.used)
@@ -210,6 +211,11 @@ class Pack(Step):
         figures = {"rows": rows, "tokens": int(plan.sizes.sum()), "cells": rows * int(self._caps.sum())}
         for what, amount in {**figures, "seconds": time.perf_counter() - since}.items():
             driver.count(self, what, amount)
+
+
+def _documents_of(block: Block, packed: Packed, row: int) -> np.ndarray:
+    start, stop = packed.plan.rows[packed.chosen[row] :][:2]
+    return block.origin[packed.plan.documents[start:stop]]
 
 
 def _cursor(done: int, trail: Trail, place: Callable[[int], tuple[int, int]], row: int) -> Cursor:

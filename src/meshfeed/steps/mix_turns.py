@@ -1,0 +1,154 @@
+"""Whose turn it is in a mix of streams. Both kinds decide in sequence, from counts and lengths alone."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from meshfeed.core.columns import Column
+from meshfeed.core.errors import DataError
+from meshfeed.core.kernels import kernel
+from meshfeed.core.spans import Cursor, Span
+from meshfeed.core.stacking import stack
+from meshfeed.core.views import as_fields, as_ragged, field_of
+from meshfeed.steps.mix_weights import Interleaving, Schedule, feed_starts
+
+TOKEN_FIELDS = ("tokens", "inputs", "input_ids")
+LOOKAHEAD = 1024
+TICKS = 64  # a token costs this much and an empty document 1, so that empty ones cannot starve the others
+
+
+class Turns(NamedTuple):
+    """The parts of the next rows."""
+
+    parts: np.ndarray
+    amounts: np.ndarray  # what each counts for: one row, or its tokens
+    first: int  # the rows or tokens before them
+    cursor: Callable[[int], Cursor]
+
+
+class RowTurns:
+    """Its cursor is the number of rows so far."""
+
+    def __init__(self, streams: list[Iterator[Span]], order: Interleaving, feed: int, cursor: Cursor) -> None:
+        self.streams, self._order, self._feed, self._position = streams, order, feed, cursor or 0
+
+    def next(self, count: int) -> Turns:
+        first, self._position = self._position, self._position + count
+        parts, _ = self._order.locate(np.arange(first, first + count), np.full(count, self._feed))
+        return Turns(parts, np.ones(count, np.int64), first, lambda row: first + row + 1)
+
+
+class TokenTurns:
+    """The next document is the one that falls due first, at `(tokens so far + lean * its length) / weight`.
+
+    Feeds differ in `lean`, between 0 and 1, so they do not all take a rare part's document at once.
+    The cursor is `[tokens so far, the phase's start, each part's ticks in this phase]`.
+    """
+
+    def __init__(
+        self, streams: list[Iterator[Span]], schedule: Schedule, feed: int, feeds: int, cursor: Cursor
+    ) -> None:
+        self._tokens, self._phase, spent = cursor or (0, 0, [0] * len(streams))
+        self._spent, self._lean = np.array(spent, np.int64), (feed + 0.5) / feeds
+        self._starts, self._weights = feed_starts(schedule, feeds), np.array(list(schedule.values()))
+        peeked: list[deque[Span | Exception]] = [deque() for _ in streams]
+        self._peeks = [_peek(spans, queue) for spans, queue in zip(streams, peeked, strict=True)]
+        self.streams = [_replay(queue) for queue in peeked]
+        self._lengths = np.zeros((len(streams), LOOKAHEAD), np.int64)
+        self._heads, self._ends = np.zeros(len(streams), np.int64), np.zeros(len(streams), np.int64)
+
+    def next(self, count: int) -> Turns:
+        phase = int(self._starts.searchsorted(self._tokens, "right")) - 1
+        if self._phase != self._starts[phase]:
+            self._phase, self._spent = int(self._starts[phase]), np.zeros_like(self._spent)
+        first, start, spent = self._tokens, self._phase, self._spent.copy()
+        room = int(self._starts[phase + 1]) - first if phase + 1 < len(self._starts) else 1 << 62
+        chosen, done = np.empty((2, count), np.int64), 0
+        while True:
+            state = self._lengths, self._heads, self._ends, self._spent
+            done, room, starved = _choose(*state, self._weights[phase], self._lean, room, chosen, done)
+            if starved < 0:
+                break
+            lengths = next(self._peeks[starved], None)
+            self._heads[starved], self._ends[starved] = 0, -1 if lengths is None else len(lengths)
+            self._lengths[starved, : max(1, self._ends[starved])] = 0 if lengths is None else lengths
+        parts, tokens = chosen[:, :done]
+        self._tokens += int(tokens.sum())
+
+        def cursor(row: int) -> Cursor:
+            ticks = spent.copy()
+            np.add.at(ticks, parts[: row + 1], np.maximum(1, TICKS * tokens[: row + 1]))
+            return [first + int(tokens[: row + 1].sum()), start, ticks.tolist()]
+
+        return Turns(parts, tokens, first, cursor)
+
+
+def _peek(spans: Iterator[Span], queue: deque[Span | Exception]) -> Iterator[np.ndarray]:
+    """Yields a part's token counts, and queues its rows for their turn. An error waits its turn too."""
+    try:
+        for span in spans:
+            span = span._replace(block=span.block.with_data(span.block.data.resolve()))
+            lengths = token_counts(span.block.data)
+            queue.append(span)
+            yield from np.split(lengths, range(LOOKAHEAD, len(lengths), LOOKAHEAD))
+    except Exception as error:
+        queue.append(error)
+
+
+def _replay(queue: deque[Span | Exception]) -> Iterator[Span]:
+    while queue:
+        item = queue.popleft()
+        if isinstance(item, Exception):
+            raise item
+        yield item
+
+
+def token_counts(rows: Column) -> np.ndarray:
+    """Each row's real tokens, without padding."""
+    fields = as_fields(rows)
+    name = next((name for name in TOKEN_FIELDS if name in fields), None)
+    if name is None and len(fields) != 1:
+        raise DataError(
+            f'`mix(by="tokens")` counts the field {" or ".join(map(repr, TOKEN_FIELDS))}, but a part has '
+            f"{list(fields)}. `tokenize` each part first, or `rename` its tokens."
+        )
+    name = name or next(iter(fields))
+    for marker in ("segment_ids", f"{name}_segment_ids", f"{name}_mask"):
+        if marker in fields:
+            return np.count_nonzero(stack(fields[marker]), 1)
+    return as_ragged(field_of(fields, name), name).lengths
+
+
+@kernel
+def _choose(
+    lengths: np.ndarray,
+    heads: np.ndarray,
+    ends: np.ndarray,
+    spent: np.ndarray,
+    weights: np.ndarray,
+    lean: float,
+    room: int,
+    chosen: np.ndarray,
+    done: int,
+) -> tuple[int, int, int]:
+    """Fills `chosen` until it is full, the phase ends, or a part needs more lengths; returns that part or -1.
+
+    A part that has run out has an end of -1. Its turn is the last.
+    """
+    while done < chosen.shape[1] and room > 0:
+        best, earliest = -1, np.inf
+        for part in range(len(weights)):
+            if weights[part] > 0:
+                if heads[part] == ends[part]:
+                    return done, room, part
+                due = (spent[part] + lean * (TICKS * lengths[part, heads[part]])) / weights[part]
+                if best < 0 or due < earliest:
+                    best, earliest = part, due
+        tokens = lengths[best, heads[best]]
+        chosen[0, done], chosen[1, done], done = best, tokens, done + 1
+        if ends[best] < 0:
+            break
+        heads[best], spent[best], room = heads[best] + 1, spent[best] + max(1, TICKS * tokens), room - tokens
+    return done, room, -1

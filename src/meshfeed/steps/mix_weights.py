@@ -1,0 +1,145 @@
+"""A mix's weights over time, and the fixed interleaving of rows that follows them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.errors import whole_number
+from meshfeed.core.kernels import kernel
+
+ONE = 1 << 62  # fractions are fixed-point, so that every architecture rounds alike
+
+Schedule = dict[int, list[float]]
+
+
+def parse_schedule(weights: Any, parts: int) -> Schedule:
+    """The weights of each phase, by its start, from None, a list or a schedule."""
+    phases = weights if isinstance(weights, Mapping) else {0: [1] * parts if weights is None else weights}
+    schedule = {whole_number("weights' start", start): _parse(each, parts) for start, each in phases.items()}
+    if 0 not in schedule:
+        raise ValueError(
+            f"A schedule of `weights` needs a phase that starts at 0, but has {sorted(schedule)}."
+        )
+    return dict(sorted(schedule.items()))
+
+
+def _parse(weights: Any, parts: int) -> list[float]:
+    if not isinstance(weights, Sequence | np.ndarray) or len(weights) != parts:
+        raise ValueError(
+            f"`weights` needs a list with a number for each of {parts} parts, but has {weights!r}."
+        )
+    if not all(isinstance(w, Real) and 0 <= float(w) < math.inf for w in weights) or not any(weights):
+        raise ValueError(f"`weights` must be finite, at least 0 and not all 0, but are {weights!r}.")
+    return [float(weight) for weight in weights]
+
+
+def feed_starts(schedule: Schedule, feeds: int) -> np.ndarray:
+    """Where each phase starts within one feed."""
+    return np.array([-(-start // feeds) for start in schedule], np.int64)
+
+
+class Interleaving:
+    """Which part gives the row at any position of any feed, and which of its rows that is.
+
+    The parts are the leaves of a binary tree, stored as a heap. Of the first k rows that reach a node,
+    `floor(k * slope + offset)` go right. So a part's count is off by less than one row a level.
+    """
+
+    def __init__(self, schedule: Schedule, feeds: int) -> None:
+        self.parts = len(schedule[0])
+        self.leaves = 1 << (self.parts - 1).bit_length()
+        self.starts = feed_starts(schedule, feeds)
+        self.slopes = np.array([self._slopes(weights) for weights in schedule.values()], np.int64)
+        self.offsets = np.array(
+            [
+                [self._offsets(slopes, feed * ONE // feeds) for feed in range(feeds)]
+                for slopes in self.slopes.tolist()
+            ]
+        )
+        self.earlier = np.zeros((len(schedule), feeds, self.parts), np.int64)  # rows given in earlier phases
+        for phase in range(1, len(schedule)):
+            for feed in range(feeds):
+                self.earlier[phase, feed] = self._counts(phase - 1, feed, int(self.starts[phase]))
+
+    def _slopes(self, weights: list[float]) -> list[int]:
+        totals = (
+            [Fraction(0)] * self.leaves
+            + [*map(Fraction, weights)]
+            + [Fraction(0)] * (self.leaves - self.parts)
+        )
+        slopes = [0] * self.leaves
+        for node in range(self.leaves - 1, 0, -1):
+            left, right = totals[2 * node : 2 * node + 2]
+            totals[node] = left + right
+            if right:  # no weight rounds to zero, on either side
+                slopes[node] = min(math.ceil(ONE * right / (left + right)), ONE - bool(left))
+        return slopes
+
+    def _offsets(self, slopes: list[int], root: int) -> list[int]:
+        """Feeds start evenly spaced, and each child stretches its stretch of that spacing over itself."""
+        offsets = [root] * (2 * self.leaves)
+        for node in range(1, self.leaves):
+            left, right = ONE - slopes[node], slopes[node]
+            offsets[2 * node] = offsets[node] * ONE // (left or 1) % ONE
+            offsets[2 * node + 1] = (offsets[node] - left) * ONE // (right or 1) % ONE if root else 0
+        return offsets[: self.leaves]
+
+    def _counts(self, phase: int, feed: int, position: int) -> np.ndarray:
+        slopes, offsets = self.slopes[phase].tolist(), self.offsets[phase, feed].tolist()
+        counts = [position - int(self.starts[phase])] * (2 * self.leaves)
+        for node in range(1, self.leaves):
+            counts[2 * node + 1] = (counts[node] * slopes[node] + offsets[node]) // ONE
+            counts[2 * node] = counts[node] - counts[2 * node + 1]
+        return self.earlier[phase, feed] + counts[self.leaves :][: self.parts]
+
+    def length(self, feed: int, rows: Sequence[int | None]) -> int | None:
+        """The first position whose part, of these lengths, has run out; None if there is none."""
+        limits = np.array([ONE if count is None else count for count in rows])
+
+        def fits(position: int) -> bool:
+            phase = int(self.starts.searchsorted(position, "right")) - 1
+            return bool((self._counts(phase, feed, position) <= limits).all())
+
+        low, high = 0, ONE >> 2
+        if fits(high):
+            return None
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        return low
+
+    def locate(self, positions: np.ndarray, feeds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The part of each position, and the position in that part."""
+        phases = self.starts.searchsorted(positions, "right") - 1
+        parts, within = _descend(positions - self.starts[phases], phases, feeds, self.slopes, self.offsets)
+        return parts, within + self.earlier[phases, feeds, parts]
+
+
+@kernel
+def _gone_right(rows: int, slope: int, offset: int) -> int:
+    """`(rows * slope + offset) >> 62`, in halves of 31 bits."""
+    mask = (1 << 31) - 1
+    carry = ((rows & mask) * (slope & mask) + offset) >> 31
+    carry += (rows >> 31) * (slope & mask)
+    middle = (rows & mask) * (slope >> 31) + (carry & mask)
+    return (rows >> 31) * (slope >> 31) + (carry >> 31) + (middle >> 31)
+
+
+@kernel
+def _descend(
+    positions: np.ndarray, phases: np.ndarray, feeds: np.ndarray, slopes: np.ndarray, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    parts, within, leaves = np.empty(len(positions), np.int64), positions.copy(), slopes.shape[1]
+    for i in range(len(positions)):
+        node = 1
+        while node < leaves:
+            slope, offset = slopes[phases[i], node], offsets[phases[i], feeds[i], node]
+            before = _gone_right(within[i], slope, offset)
+            right = _gone_right(within[i] + 1, slope, offset) - before
+            node, within[i] = 2 * node + right, before if right else within[i] - before
+        parts[i] = node - leaves
+    return parts, within
