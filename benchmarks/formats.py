@@ -4,7 +4,8 @@
 
 Every reader makes whole passes over warm files, after one pass that is not timed. `pyarrow` is a bare
 read of the files into a table, plus a `take` when shuffled. `datasets` iterates over the Arrow copy that
-it makes beforehand. Peers that are not installed are left out; slow ones are stopped after two seconds.
+it makes beforehand, and `datasets.stream` over the files themselves. Peers that are not installed are left
+out, and slow ones are stopped after a second.
 """
 
 import argparse
@@ -23,7 +24,7 @@ import pyarrow.parquet as pq
 
 import meshfeed as mf
 
-FILES, BATCH, SECONDS = 8, 256, 2
+FILES, BATCH, SECONDS = 8, 256, 1
 WORDS_A_ROW = {"small": 12, "large": 1200}
 
 
@@ -97,6 +98,15 @@ def datasets_reader(paths, format, shuffled, folder):
     return lambda: (len(batch["text"]) for batch in rows.iter(BATCH))
 
 
+def datasets_streaming_reader(paths, format, shuffled, folder):
+    import datasets
+
+    builder = {"parquet": "parquet", "arrow": "arrow", "csv": "csv", "txt": "text"}.get(format, "json")
+    rows = datasets.load_dataset(builder, data_files=paths, split="train", streaming=True, cache_dir=folder)
+    rows = rows.shuffle(seed=0, buffer_size=10_000) if shuffled else rows
+    return lambda: (len(batch["text"]) for batch in rows.iter(BATCH))
+
+
 def tensorflow_reader(paths, format, shuffled, folder):
     if format not in ("txt", "csv"):
         return None
@@ -115,6 +125,7 @@ READERS = {
     "pyarrow": pyarrow_reader,
     "pyarrow.batches": pyarrow_batches_reader,
     "datasets": datasets_reader,
+    "datasets.stream": datasets_streaming_reader,
     "tensorflow": tensorflow_reader,
 }
 

@@ -66,7 +66,9 @@ def latency(folder):
                 with iter(mf.Loader(rows.shuffle().batch(256))) as batches:
                     next(batches)
                     first = time.perf_counter() - start
-                print(f"10,000 files, {paths[:4]} {index}: open {opened:.1f} s, first batch {first:.1f} s")
+                print(
+                    f"10,000 files, {paths.split(':')[0]} {index}: open {opened:.1f} s, batch {first:.1f} s"
+                )
 
 
 def fetched_bytes(folder):
@@ -94,11 +96,18 @@ def memory(folder):
         paths = [folder / f"{n}-{shuffled}.{suffix}" for n in range(200)]
         for path in paths:
             os.link(folder / suffix, path)
-        rows, used = mf.read(paths, columns=["text"]), []
-        for step, _ in enumerate(mf.Loader((rows.shuffle() if shuffled else rows).batch(1000))):
-            if step % 4 == 3:
-                used.append(psutil.Process().memory_info().rss >> 20)
-        print(f"{suffix}, {shuffled=}: peak of {max(used[:20])} MiB by file 20, {max(used)} MiB by file 200")
+        process = multiprocessing.get_context("spawn").Process(target=watch_memory, args=(paths, shuffled))
+        process.start()
+        process.join()
+
+
+def watch_memory(paths, shuffled):
+    rows, used = mf.read(paths, columns=["text"]), []
+    for step, _ in enumerate(mf.Loader((rows.shuffle() if shuffled else rows).batch(1000))):
+        if step % 4 == 3:
+            used.append(psutil.Process().memory_info().rss >> 20)
+    peaks = [max(used[:files]) for files in (20, 100, 200)]
+    print(f"{paths[0].suffix}, {shuffled=}: peak MiB by files 20, 100 and 200: {peaks}")
 
 
 def billion_rows(folder):

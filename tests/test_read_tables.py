@@ -77,6 +77,16 @@ def test_schemas_may_drift(tmp_path):
         mf.read(tmp_path, columns=["txet"])
 
 
+def test_hugging_face_arrays_keep_their_shape(tmp_path):
+    notes = {
+        "ARROW:extension:name": "datasets.features.features.Array2DExtensionType",
+        "ARROW:extension:metadata": '[[2, 1], "int8"]',
+    }
+    schema = pa.schema([pa.field("a", pa.list_(pa.list_(pa.int8())), metadata=notes)])
+    pq.write_table(pa.table({"a": [[[1], [2]]]}, schema), tmp_path / "a.parquet")
+    np.testing.assert_array_equal(mf.read(tmp_path)[0]["a"], np.array([[1], [2]], np.int8), strict=True)
+
+
 def test_widening_never_rounds(tmp_path):
     pq.write_table(pa.table({"x": [2**60 + 1]}), tmp_path / "1.parquet")
     pq.write_table(pa.table({"x": [0.5]}), tmp_path / "2.parquet")

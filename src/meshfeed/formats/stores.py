@@ -8,6 +8,7 @@ import os
 import random
 import re
 import time
+import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -204,11 +205,13 @@ class WebStore(Store):
     def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
         import aiohttp
 
+        proxied = bool(urllib.request.getproxies())  # looking for a proxy doubles the cost of a request
+
         async def connect(**arguments: Any) -> aiohttp.ClientSession:
             connector = aiohttp.TCPConnector(limit=CONCURRENT_LOOKUPS)
             stall = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
             # The bytes must arrive as stored, even those of a .gz file served with a Content-Encoding.
-            arguments = {"timeout": stall, "auto_decompress": False, "trust_env": True, **arguments}
+            arguments = {"timeout": stall, "auto_decompress": False, "trust_env": proxied, **arguments}
             return aiohttp.ClientSession(connector=connector, **arguments)
 
         headers = {"Accept-Encoding": "identity", **options.get("headers", {})}

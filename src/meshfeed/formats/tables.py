@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +29,22 @@ def _names_in(kind: pa.DataType) -> list[str]:
 
 def schema_from_text(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def _shaped_type(column: pa.Field) -> pa.DataType:
+    """A column's type. Hugging Face's `Array2D` to `Array5D` are nested lists with a shape on the side."""
+    kind, notes = column.type, column.metadata or {}
+    name, details = notes.get(b"ARROW:extension:name", b""), notes.get(b"ARROW:extension:metadata", b"")
+    if isinstance(kind, pa.ExtensionType):  # as it is once `datasets` has been imported
+        name, details = kind.extension_name.encode(), kind.__arrow_ext_serialize__()
+    if not re.fullmatch(rb"datasets\..*Array\dDExtensionType", name):
+        return kind
+    shape, kind = json.loads(details)[0], getattr(kind, "storage_type", kind)
+    for _ in shape:
+        kind = kind.value_type
+    for size in reversed(shape):
+        kind = pa.list_(kind, -1 if size is None else size)
+    return kind
 
 
 def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
@@ -93,10 +111,11 @@ class TableFormat(Format):
                     continue
                 if len(schema.get_all_field_indices(column.name)) > 1:
                     raise DataError(f"{file} has two columns named {column.name!r}. Omit it from `columns`.")
-                known = self.types.get(column.name, column.type)
-                if (wider := wider_type(known, column.type)) is None:
+                kind = _shaped_type(column)
+                known = self.types.get(column.name, kind)
+                if (wider := wider_type(known, kind)) is None:
                     raise DataError(
-                        f"Column {column.name!r} is {column.type} in {file}, but {known} in "
+                        f"Column {column.name!r} is {kind} in {file}, but {known} in "
                         f"{origins[column.name]}. Omit it from `columns`, or read the files separately."
                     )
                 if wider != self.types.get(column.name):
