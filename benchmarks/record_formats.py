@@ -86,6 +86,7 @@ def meshfeed_reader(paths, format, length, batch, shuffled):
 def tensorflow_reader(paths, format, length, batch, shuffled):
     import tensorflow as tf
 
+    tf.get_logger().setLevel("ERROR")
     if format == "images":
         files = sorted(str(file) for path in paths for file in Path(path).iterdir())
         rows = tf.data.Dataset.from_tensor_slices(files)

@@ -288,3 +288,17 @@ def test_fuzzing_with_bounds_checks_and_no_special_instructions(tmp_path):
     assert run.returncode == 0, run.stderr
     outcomes = json.loads(run.stdout)
     assert min(outcomes["examples read"], outcomes["examples refused"], outcomes["tensors read"]) >= 10
+
+
+def test_many_shards_with_a_damaged_index_or_a_changed_file(tmp_path):
+    for shard in range(40):
+        put(tmp_path / f"data/{shard:02}.tfrecord", tfrecord([b"%d" % (5 * shard + n) for n in range(5)]))
+    expected = [{"record": b"%d" % n} for n in mf.range(200).shuffle(seed=0)]
+    dataset = mf.read(tmp_path / "data", record="raw", index_dir=tmp_path / "indexes").shuffle(seed=0)
+    for _ in range(2):
+        assert list(dataset) == list(pickle.loads(pickle.dumps(dataset))) == expected
+        for index in (tmp_path / "indexes").iterdir():
+            put(index, b"")
+    put(tmp_path / "data/17.tfrecord", b"")
+    with pytest.raises(mf.DataError, match=r"17\.tfrecord.*changed"):
+        list(dataset)

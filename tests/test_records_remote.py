@@ -1,6 +1,7 @@
 """Every record, token and array format gives the same shuffled rows from a server as from a disk."""
 
 import gzip
+import pickle
 
 import numpy as np
 import pytest
@@ -50,5 +51,6 @@ PLAIN = ["a.tfrecord", "a.array_record", "a.idx", "a.bin", "a.npy", "fortran.npy
 )
 def test_same_rows(folder, server, name, options):
     local, remote = (mf.read(f"{root}/{name}", **options) for root in (folder, f"{server.url}/web"))
+    remote = pickle.loads(pickle.dumps(remote))
     assert len(local) > 1
     assert described(list(remote.shuffle(seed=0))) == described(list(local.shuffle(seed=0)))

@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from meshfeed.formats.storage import File
 
 LARGEST_ADDRESSABLE_GROUP = 16  # reading one record decompresses its whole group
 _CHUNK_BYTES = 4 << 20
-_OPEN_FILES = 256  # each holds a descriptor, of which a process often has 1,024
+_READERS_A_FILE = 2
 _SAMPLE_STEP = 32
 _RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
 
@@ -68,9 +68,10 @@ def _read(file: File, rows: np.ndarray) -> Bytes:
     return records
 
 
-@functools.lru_cache(_OPEN_FILES)
-def _idle_readers(file: File) -> list[Any]:
-    return []
+@functools.cache
+def _idle_readers() -> Callable[[File], list[Any]]:
+    """Opening a file loads its index, so readers are kept, on up to half of the process's descriptors."""
+    return functools.lru_cache(os.sysconf("SC_OPEN_MAX") // (2 * _READERS_A_FILE))(lambda file: [])
 
 
 @contextlib.contextmanager
@@ -79,7 +80,7 @@ def _reading(file: File, place: str) -> Iterator[Any]:
     package = import_extra(
         "array_record.python.array_record_module", extra="array-record", purpose="Reading ArrayRecord files"
     )
-    path, idle, reader = _local_path(file), _idle_readers(file), None
+    path, idle, reader = _local_path(file), _idle_readers()(file), None
     with contextlib.suppress(IndexError):
         reader = idle.pop()
     try:
@@ -91,7 +92,7 @@ def _reading(file: File, place: str) -> Iterator[Any]:
         raise DataError(
             f"Cannot read {place} of {file}, which is truncated, corrupt or no ArrayRecord file: {error}"
         ) from None
-    if len(idle) < 2:
+    if len(idle) < _READERS_A_FILE:
         idle.append(reader)
 
 

@@ -63,7 +63,7 @@ def _slot_of(
     """The slot of the hash table that holds a name, or the empty one where it belongs."""
     mixed = section
     for at in range(start, stop):
-        mixed = mixed * 31 + np.int64(data[np.uint64(at)])
+        mixed = mixed * 31 + data[np.uint64(at)]
     slot = (mixed * 0x5851F42D4C957F2D >> 40) & (_SLOTS - 1)
     while slots[slot]:
         key = np.int64(slots[slot]) - 1

@@ -93,7 +93,7 @@ class ImageFiles(Source):
         self.count, self._labels, self._options = len(files), labels.astype(np.int32), request.storage_options
         self._sizes = np.array([file.size for file in files], np.int64)
         if self._sizes.max() > MAX_RECORD_BYTES:
-            largest = files[self._sizes.argmax()]
+            largest = files[int(self._sizes.argmax())]
             raise DataError(f"{largest} is larger than the limit of {MAX_RECORD_BYTES >> 30} GiB an image.")
         self._prefix = _common_folder([file.url for file in files])
         self._rests = pa.array([os.fsencode(f.url[len(self._prefix) :]) for f in files], pa.large_binary())

@@ -8,6 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+_instruction: Any = intrinsic  # its annotations expect callers to pass `typing`, which Numba supplies
+
 CASTAGNOLI = 0x82F63B78
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
@@ -34,7 +36,7 @@ def _load(context: Any, builder: Any, signature: Any, args: Any, kind: Any, size
     return builder.load(builder.bitcast(builder.gep(array.data, [position]), kind.as_pointer()), align=1)
 
 
-@intrinsic
+@_instruction
 def load_word(typing: Any, data: Any, position: Any) -> Any:
     """The 8 bytes of a contiguous uint8 array at `position`, as an int64."""
 
@@ -44,7 +46,7 @@ def load_word(typing: Any, data: Any, position: Any) -> Any:
     return types.int64(data, position), emit
 
 
-@intrinsic
+@_instruction
 def bytes_below_128(typing: Any, data: Any, position: Any) -> Any:
     """One bit for each of the 64 bytes at `position`, set where the byte ends a varint."""
 
@@ -56,7 +58,7 @@ def bytes_below_128(typing: Any, data: Any, position: Any) -> Any:
     return types.int64(data, position), emit
 
 
-@intrinsic
+@_instruction
 def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
     """`memcpy`, between addresses. Nothing checks them."""
 
@@ -68,7 +70,7 @@ def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
     return types.none(types.int64, types.int64, types.int64), emit
 
 
-@intrinsic
+@_instruction
 def trailing_zeros(typing: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -76,7 +78,7 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-@intrinsic
+@_instruction
 def count_ones(typing: Any, bits: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.ctpop(args[0])
@@ -91,7 +93,7 @@ def _crc_by_table(crc: int, word: int) -> int:
     return crc
 
 
-@intrinsic
+@_instruction
 def crc_word(typing: Any, crc: Any, word: Any) -> Any:
     """Advance a CRC32C by 8 bytes."""
 

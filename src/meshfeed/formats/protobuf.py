@@ -54,7 +54,7 @@ def read_varint(data: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     """A varint and the position after it, which is beyond `stop` if the varint is cut off or too long."""
     value = shift = 0
     while at < stop and shift < 70:
-        byte = np.int64(data[np.uint64(at)])
+        byte = int(data[np.uint64(at)])
         value |= (byte & 127) << shift
         at += 1
         shift += 7

@@ -15,7 +15,7 @@ _LARGEST_HEADER = 1 << 20
 def list_members(file: File, codec: str | None) -> Iterator[tarfile.TarInfo]:
     """The members that are files, in order. It checks that the archive is whole."""
     position, unit = 0, "unpacked byte" if codec else "byte"
-    with contextlib.closing(pieces(file, codec)) as contents:
+    with contextlib.closing(pieces(file, codec)) as contents:  # type: ignore[type-var]
         stream: Any = _Forward(contents)
         try:
             with tarfile.TarFile(fileobj=stream, encoding="utf-8", errors="replace") as archive:
