@@ -61,6 +61,11 @@ class Work:
     def count(self, step: Node, what: str, amount: float) -> None:
         self.tally.add(self.run.numbers[step], what, amount)
 
+    def begin(self, step: Node, records: np.ndarray) -> None:
+        """Say that `step` starts on these `RECORD`s, so that a hang or a crash can be traced to them."""
+        if self.run.on_begin:
+            self.run.on_begin(self.run.numbers[step], records)
+
     def made(self, step: Node, block: Block, since: float) -> Block:
         """Record that `step` produced `block` in the time since `since`, a `perf_counter` reading."""
         self.count(step, "seconds", time.perf_counter() - since)
