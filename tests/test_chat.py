@@ -24,6 +24,10 @@ CHATML = (
 SHAPES = {
     "chatml": (CHATML, "{}<|im_end|>"),
     "no_prompt": (CHATML.split("{% if add_gen")[0], "{}<|im_end|>"),
+    "complete_only": (
+        "{% if messages | length < 4 %}{{ raise_exception('Too short') }}{% endif %}" + CHATML,
+        "{}<|im_end|>",
+    ),
     "instructions": (
         "{% for m in messages %}{% if m.role == 'assistant' %} {{ m.content | trim }} {{ eos_token }}"
         "{% else %}{{ bos_token }}[INST] {{ m.content }} [/INST]{% endif %}{% endfor %}",

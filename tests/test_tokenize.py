@@ -210,13 +210,13 @@ def test_a_character_cut_between_two_rows_is_invalid(gpt2):
 
 def test_bad_arguments_raise_when_the_pipeline_is_built(gpt2, tmp_path_factory):
     rows, other = mf.source(["a"]), tmp_path_factory.mktemp("other")
-    with pytest.raises(FileNotFoundError, match="holds none of tokenizer.json"):
+    with pytest.raises(FileNotFoundError, match="holds none of tokenizer"):
         rows.tokenize(other)
     with pytest.raises(FileNotFoundError, match="no such file"):
         rows.tokenize("missing.json")
     for data in (b"", b"words", b'{"model": 1}', b'{"a": '):
         (other / "bad").write_bytes(data)
-        with pytest.raises(ValueError, match="cannot be read as a tokenizer.json"):
+        with pytest.raises(ValueError, match="cannot be read as a tokenizer"):
             rows.tokenize(other / "bad")
     with pytest.raises(TypeError, match="`tokenizer` must be"):
         rows.tokenize(str.split)
@@ -236,6 +236,7 @@ def test_rank_files(tmp_path):
         mf.source(["a"]).tokenize(file)
 
     ranks |= {b"\xff" + id.to_bytes(3): id for id in range(len(ranks), 128_000)}  # the size of Llama 3's
+    ranks = {b"hello" if id == 15339 else token: id for token, id in ranks.items()}
     file.write_bytes(b"".join(b"%b %d\r\n" % (base64.b64encode(token), id) for token, id in ranks.items()))
     expected = [[128000, *encoding(patterns.LLAMA3).encode_ordinary(text), 128001] for text in TEXTS[:99]]
     assert ids_of(tmp_path, TEXTS[:99], bos=True, eos=True) == expected
@@ -249,7 +250,7 @@ def test_a_tokenizer_is_the_same_however_it_is_named(gpt2, tmp_path_factory):
     urls = ["memory://models/small/tokenizer.json", "memory://models/small/"]
     for source in (gpt2, str(gpt2 / "tokenizer.json"), moved, loaded, compiled, *urls):
         assert (
-            Tokenize(source).arguments()["tokenizer"] == "22b679ed6ddedb0c"
+            Tokenize(source).arguments()["tokenizer"] == "8a240a1d251a4f50"
         )  # under every version of `tokenizers`
         assert ids_of(source, TEXTS[:9]) == ids_of(gpt2, TEXTS[:9])
         assert is_fast(source)

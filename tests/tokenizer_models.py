@@ -16,7 +16,7 @@ import tokenizers
 from meshfeed.text.tokenizers import patterns
 
 SENTENCES = [
-    "The quick brown fox doesn't jump; they'RE here, we've seen HTTPServer's camelCase. I'll pay $1,234,567.89!",
+    "The brown fox doesn't jump; they'RE here, we've seen HTTPServer's camelCase. I'll pay $1,234,567.89!",
     "def f(x):\n    if x:\n\t\treturn {'a': [1, 2]}  # ==== ---- ....\r\n\r\n/usr/bin/\n",
     "Größe, naïve, e\u0301, ﬁn, ½, ①, ２０２４, ǅ, ʰ, ſ, 'ſ, İ, Tiếng Việt có dấu",
     "Привет, мир! Γειά σου. مرحبا بالعالم ١٢٣ שלום नमस्ते दुनिया สวัสดี 안녕 하세요",

@@ -1,6 +1,7 @@
 """The `chat` step: conversations become `tokens` and a `loss_mask`."""
 
 import functools
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshfeed.core.block import Block
+from meshfeed.core.columns import Absent
 from meshfeed.core.errors import DataError, import_extra, one_of
 from meshfeed.core.hashing import digest
 from meshfeed.core.transform import Call, Transform
@@ -58,7 +60,8 @@ class Chat(Transform):
         located = []
         for conversation, row_tools in zip(conversations, offered, strict=True):
             messages = self._messages(conversation, encoder)
-            tools = encoder.protect(row_tools) if isinstance(row_tools, list | tuple) else None
+            tools = None if isinstance(row_tools, Absent) else row_tools
+            tools = encoder.protect(json.loads(tools or "null") if isinstance(tools, str) else tools)
             if self.train_on == "all":
                 text = template.render(messages, tools)
                 spans = [(0, len(text))]

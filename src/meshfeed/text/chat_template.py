@@ -77,7 +77,7 @@ class ChatTemplate:
             start, stop = looped(sample, None)[1][0]
             lead = text[start:stop].partition(ANSWERS[0])[0]
             # The header is what the model is prompted with. Anything after it is the model's to write.
-            prompted = text[start : _shared_length(self.render(sample[:-3], prompt=True), text)]
+            prompted = text[start : _shared_length(self._partial(sample[:-3], None, prompt=True), text)]
             self._header = (lead[: len(prompted)] if prompted.strip() else lead).rstrip(" ")
         if span := self._by_prefixes(sample, None)[1] or looped(sample, None)[1]:
             self._trims = bool(text[slice(*span[-1])].partition(ANSWERS[1])[2].strip())
@@ -128,11 +128,18 @@ class ChatTemplate:
     def _by_prefixes(self, messages: Messages, tools: Any) -> Located:
         text, spans = self.render(messages, tools), []
         for turn in (i for i, message in enumerate(messages) if message["role"] == "assistant" and i):
-            before = self.render(messages[:turn], tools, prompt=True).rstrip(" ")
-            through = self.render(messages[: turn + 1], tools)
+            before = self._partial(messages[:turn], tools, prompt=True).rstrip(" ")
+            through = self._partial(messages[: turn + 1], tools, prompt=False)
             if text.startswith(through) and through.startswith(before):
                 spans.append(self._trimmed(text, len(before), len(through)))
         return text, spans
+
+    def _partial(self, messages: Messages, tools: Any, *, prompt: bool) -> str:
+        """The start of a conversation or, if the template refuses that, what no rendering starts with."""
+        try:
+            return self.render(messages, tools, prompt=prompt)
+        except DataError:
+            return OPEN
 
     def _trimmed(self, text: str, start: int, stop: int) -> tuple[int, int]:
         """Without the whitespace after the end-of-turn token, where the model has already stopped."""

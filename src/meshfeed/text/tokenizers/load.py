@@ -74,10 +74,12 @@ def load(source: Any) -> Loaded:
     name = os.fspath(source)
     path = Path(name).expanduser()
     if "://" in name:
+        from meshfeed.formats.stores import public
+
         parent, _, last = name.rstrip("/").rpartition("/")
         if re.search(r"\.(json|model|tiktoken|spm)\b", last):
-            return _from_file(name, last, _read_url(name), functools.partial(_read_remote, parent))
-        return _from_folder(name, functools.partial(_read_remote, f"{parent}/{last}"))
+            return _from_file(public(name), last, _read_url(name), functools.partial(_read_remote, parent))
+        return _from_folder(public(name), functools.partial(_read_remote, f"{parent}/{last}"))
     if path.is_dir():
         return _from_folder(name, functools.partial(_read_local, path))
     if path.exists():
@@ -173,13 +175,17 @@ def _read_url(url: str) -> bytes | None:
 @functools.lru_cache(maxsize=16)
 def _read_hub(model: str, file: str) -> bytes | None:
     import huggingface_hub
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         return Path(huggingface_hub.hf_hub_download(model, file)).read_bytes()
     except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError) as error:
-        if isinstance(huggingface_hub.try_to_load_from_cache(model, MODEL_FILES[0]), str):
-            return None  # offline, with a cached tokenizer that lacks this optional file
+        # A file that is merely out of reach must not count as absent: EOS or the template could change.
+        cached = functools.partial(huggingface_hub.try_to_load_from_cache, model)
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        is_final = constants.HF_HUB_OFFLINE or status in (403, 404)  # mirrors answer so for absent files
+        if cached(file) is not None or (is_final and any(map(cached, MODEL_FILES))):
+            return None
         raise FileNotFoundError(
             f"`tokenizer` is {model!r}, which is no file or folder, and could not be fetched from the "
             f"Hugging Face Hub: {error}"

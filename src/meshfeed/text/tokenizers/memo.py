@@ -31,6 +31,9 @@ RECORD_BYTES_A_SLOT = 20
 LONGEST_WORD = 255
 MOST_IDS_A_BYTE = 3
 MARGIN = 128  # kernels read and write whole vectors, a little past the ends of their data
+# A round of look-ups ends at these limits, which bound a thread's memory on text of only new words.
+ROUND_IDS, ROUND_GAPS, ROUND_GAP_BYTES = 1 << 20, 1 << 13, 1 << 17
+START, LENGTH, PLACE, ROW = range(4)  # of a gap: a new word, the place where its ids belong, and its text
 BATCH = 256  # words whose cache misses overlap
 
 # A slot holds, from its low bits up: the record's place in units of 4 bytes, the number of ids, and a
@@ -57,40 +60,38 @@ class Memo:
     def encode(self, resolve: Engine, texts: Text) -> tuple[Ragged, np.ndarray]:
         """Act as the engine `resolve`, but ask it only about new words."""
         text, bounds = padded(texts)
-        table, size = self._table, len(text)
-        known, known_offsets = np.empty(MOST_IDS_A_BYTE * size, np.int32), np.empty_like(bounds)
-        gaps = np.empty((size // 2 + len(texts), 3), np.int64)
-        count = _look_up(text, bounds, self._newline, table.slots, table.records, known, known_offsets, gaps)
-        starts, lengths, places = gaps[:count].T.copy()
-        new, unsure = self._learn(resolve, Text(text, starts, lengths))
+        known = allocate((ROUND_IDS + (BATCH + MARGIN) * LONGEST_WORD * MOST_IDS_A_BYTE,), np.int32)
+        gaps = allocate((ROUND_GAPS + BATCH + MARGIN, 4), np.int64)
+        offsets, left = np.zeros_like(bounds), np.zeros(len(texts), bool)
+        rounds, at, row, total = [], MARGIN, 0, 0
+        while row < len(bounds):
+            table, first_row = self._table, row
+            buffers = table.slots, table.records, known, offsets, gaps
+            at, row, written, missing = _look_up(text, bounds, at, row, self._newline, *buffers)
+            new = self._learn(resolve, text, gaps[:missing])
+            ids = allocate((written + int(new[2].sum()) + MARGIN,), np.int32)
+            _splice(known[:written], gaps[:missing], *new, ids, total, offsets[:row], first_row, left)
+            rounds.append(ids[:-MARGIN])
+            total += len(rounds[-1])
+        ids = np.concatenate(rounds, out=allocate((total,), np.int32)) if rounds[1:] else rounds[0]
+        return Ragged.from_offsets(ids, offsets), np.flatnonzero(left)
 
-        # Copy the known ids, and fill the gaps between them.
-        shifts, runs = offsets_of(new.lengths), np.concatenate([[0], places, known_offsets[-1:]])
-        ids = allocate((int(runs[-1] + shifts[-1]),), np.int32)
-        copy_runs(known, runs[:-1], np.diff(runs), ids, runs[:-1] + shifts)
-        copy_runs(new.values, new.starts, new.lengths, ids, places + shifts[:-1])
-        offsets = known_offsets + shifts[np.searchsorted(starts, bounds)]
-        return Ragged.from_offsets(ids, offsets), np.unique(
-            np.searchsorted(bounds, starts[unsure], "right") - 1
-        )
-
-    def _learn(self, resolve: Engine, words: Text) -> tuple[Ragged, np.ndarray]:
-        """The ids of some words, and a mask of those that only the library can encode."""
-        if not len(words):
-            return Ragged(np.empty(0, np.int32), words.starts, words.lengths), np.zeros(0, bool)
-        firsts, numbers = _distinct(words.values, words.starts, words.lengths)
-        words = words.take(firsts)
-        ids, left = resolve(words)
-        unsure = np.zeros(len(words), bool)
+    def _learn(self, resolve: Engine, text: np.ndarray, gaps: np.ndarray) -> tuple[np.ndarray, ...]:
+        """The values, starts and lengths of the gaps' ids, and a mask of those left to the library."""
+        if not len(gaps):
+            return np.empty(0, np.int32), np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, bool)
+        starts, lengths, numbers = _distinct(text, gaps)
+        ids, left = resolve(Text(text, starts, lengths))
+        unsure = np.zeros(len(starts), bool)
         unsure[left] = True
-        entries = words.values, words.starts, words.lengths, ids.values, ids.starts, ids.lengths, unsure
+        entries = text, starts, lengths, ids.values, ids.starts, ids.lengths, unsure
         with self._writing:
             while not _insert(*entries, self._table.slots, self._table.records, self._table.used):
                 was_largest = len(self._table.slots) == MOST_SLOTS
                 self._table = _Table(MOST_SLOTS)
                 if was_largest:
                     break
-        return ids.take(numbers), unsure[numbers]
+        return ids.values, ids.starts[numbers], ids.lengths[numbers], unsure[numbers]
 
 
 def padded(texts: Text) -> tuple[np.ndarray, np.ndarray]:
@@ -154,26 +155,27 @@ def _find(slots: np.ndarray, bits: int, length: int) -> tuple[int, int, int]:
 def _look_up(
     text: np.ndarray,
     bounds: np.ndarray,
+    at: int,
+    row: int,
     newline: int,
     slots: np.ndarray,
     records: np.ndarray,
     ids: np.ndarray,
     offsets: np.ndarray,
     gaps: np.ndarray,
-) -> int:
-    """Write the known words' ids and each text's offset in them. Count the other words, and list in
-    `gaps` their start, their length and the place where their ids belong."""
+) -> tuple[int, int, int, int]:
+    """One round, from the word at `at`: write the known words' ids, the offsets among them of the texts
+    from `row` on, and the gaps. Return the next word and text, and the numbers of ids and gaps."""
     cuts, found = np.empty(BATCH + MARGIN, np.int64), np.empty(BATCH + MARGIN, np.int64)
-    cuts[0] = at = bounds[0]
-    end, next_row, row, written, missing = bounds[-1], 0, 0, 0, 0
-    while at <= end:
+    cuts[0], end, next_row, written, missing, missing_bytes = at, bounds[-1], row, 0, 0, 0
+    while cuts[0] < end and written < ROUND_IDS and missing < ROUND_GAPS and missing_bytes < ROUND_GAP_BYTES:
         count = 0
         while at <= end and count < BATCH:
             bits = _word_starts(text, at, newline)
             while next_row < len(bounds) and bounds[next_row] < at + 64:
                 bits |= 1 << (bounds[next_row] - at)
                 next_row += 1
-            bits &= -2 if at == MARGIN else -1
+            bits &= -2 if at == cuts[0] else -1
             total = count + count_ones(bits)
             while count < total:  # twelve at a time, needed or not, is a branch that predicts well
                 for i in range(12):
@@ -204,35 +206,66 @@ def _look_up(
                     copy_64(ids, 4 * (written + done), source + 4 * done)
                 written += number
             else:
-                gaps[missing, 0], gaps[missing, 1], gaps[missing, 2] = start, length, written
-                missing += 1
+                gaps[missing, START], gaps[missing, LENGTH] = start, length
+                gaps[missing, PLACE], gaps[missing, ROW] = written, row - 1
+                missing, missing_bytes = missing + 1, missing_bytes + length
         cuts[0] = cuts[count]
-    offsets[row:] = written
-    return missing
+    while cuts[0] == end and row < len(bounds):
+        offsets[row] = written
+        row += 1
+    return cuts[0], row, written, missing
 
 
 @kernel
-def _distinct(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first occurrence of each distinct word, and each word's number among those."""
-    size = 2
-    while size < 2 * len(starts):
-        size *= 2
-    table, count = np.zeros(size, np.int64), 0
-    firsts, numbers = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
-    for word in range(len(starts)):
-        place = hash_word(text, starts[word], lengths[word]) & (size - 1)
+def _splice(
+    known: np.ndarray,
+    gaps: np.ndarray,
+    new: np.ndarray,
+    starts: np.ndarray,
+    counts: np.ndarray,
+    unsure: np.ndarray,
+    out: np.ndarray,
+    before: int,
+    offsets: np.ndarray,
+    row: int,
+    left: np.ndarray,
+) -> None:
+    """Copy a round's known ids with its gaps filled, and shift its offsets to follow `before` other ids."""
+    done = added = 0
+    for gap in range(len(gaps) + 1):
+        is_last = gap == len(gaps)
+        stop = len(known) if is_last else gaps[gap, PLACE]
+        for at in range(done, stop, 16):
+            copy_64(out, 4 * (at + added), np.int64(known.ctypes.data) + 4 * at)
+        while row < (len(offsets) if is_last else gaps[gap, ROW] + 1):
+            offsets[row] += before + added
+            row += 1
+        if not is_last:
+            for i in range(counts[gap]):
+                out[np.uint64(stop + added + i)] = new[np.uint64(starts[gap] + i)]
+            left[gaps[gap, ROW]] |= unsure[gap]
+            done, added = stop, added + counts[gap]
+
+
+@kernel
+def _distinct(text: np.ndarray, gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The starts and lengths of the distinct words, and each gap's number among them."""
+    table, count = np.zeros(4 * ROUND_GAPS, np.int32), 0  # a word's number plus one
+    starts, lengths = np.empty(len(gaps), np.int64), np.empty(len(gaps), np.int64)
+    numbers = np.empty(len(gaps), np.int64)
+    for gap in range(len(gaps)):
+        start, length = gaps[gap, START], gaps[gap, LENGTH]
+        place = hash_word(text, start, length) & (len(table) - 1)
         while table[place]:
-            other = firsts[table[place] - 1]
-            if lengths[other] == lengths[word] and same_word(
-                text, starts[word], text, starts[other], lengths[word]
-            ):
+            other = table[place] - 1
+            if lengths[other] == length and same_word(text, start, text, starts[other], length):
                 break
-            place = (place + 1) & (size - 1)
+            place = (place + 1) & (len(table) - 1)
         if not table[place]:
-            firsts[count] = word
+            starts[count], lengths[count] = start, length
             table[place] = count = count + 1
-        numbers[word] = table[place] - 1
-    return firsts[:count], numbers
+        numbers[gap] = table[place] - 1
+    return starts[:count], lengths[:count], numbers
 
 
 @kernel

@@ -22,7 +22,8 @@ _LLAMA3_NAMES |= {7: "end_header_id", 8: "eom_id", 9: "eot_id", 10: "python_tag"
 _CL100K_NAMES = {100257: "endoftext", 100258: "fim_prefix", 100259: "fim_middle", 100260: "fim_suffix"}
 
 # A rank file holds neither its pattern nor its special tokens. It is known by its number of ranks and
-# the start of its SHA-256, where that is published.
+# the start of its SHA-256, or by one of its lines where that is not published.
+_LLAMA3_LINE = b"\naGVsbG8= 15339\n"
 _KNOWN_FILES = {
     50256: ("306cd27f03c1a714", patterns.R50K, {50256: "endoftext"}),
     100256: ("223921b76ee99bde", patterns.CL100K, _CL100K_NAMES | {100276: "endofprompt"}),
@@ -45,8 +46,9 @@ def define_encoding(encoding: Any) -> bytes:
 def define_rank_file(data: bytes) -> bytes:
     words = data.split()
     lines = b"".join([b"%b %b\n" % pair for pair in zip(words[::2], words[1::2], strict=True)])
-    checksum, pattern, names = _KNOWN_FILES.get(len(words) // 2, ("unknown", "", {}))
-    if not hashlib.sha256(lines).hexdigest().startswith(checksum):
+    checksum, pattern, names = _KNOWN_FILES.get(len(words) // 2, ("none", "", {}))
+    is_known = hashlib.sha256(lines).hexdigest().startswith(checksum) if checksum else _LLAMA3_LINE in lines
+    if not is_known:
         raise ValueError(
             "it is a tiktoken rank file, which holds no split pattern, and is not that of r50k_base, "
             "cl100k_base, o200k_base or Llama 3. Pass a `tiktoken.Encoding` built from it"
