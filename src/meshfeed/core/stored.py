@@ -8,10 +8,24 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import Arrow
-from meshfeed.core.columns import Bytes, Column, Dense, Ragged, Struct, Text
-from meshfeed.core.memory import ALIGNMENT
+from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Struct, Text
+from meshfeed.core.memory import ALIGNMENT, allocate
 
 _RAGGED = {kind.__name__: kind for kind in (Ragged, Bytes, Text)}
+
+
+class Views(Objects):
+    """Arrays that lie in a mapped file. A built-in step may read `values`; users get copies."""
+
+    def rows(self) -> list[Any]:
+        return list(map(np.array, self.values))
+
+    def resolve(self) -> Column:
+        kinds = {(view.shape, view.dtype) for view in self.values}
+        if len(kinds) != 1 or not self.values[0].ndim:
+            return self
+        shape, dtype = kinds.pop()
+        return Dense(np.stack(self.values, out=allocate((len(self), *shape), dtype)))
 
 
 def write_column(column: Column, file: IO[bytes]) -> dict[str, Any]:
@@ -54,10 +68,14 @@ def map_file(path: str) -> np.ndarray:
         return np.frombuffer(file.read_buffer(), np.uint8)
 
 
+def dtype_name(dtype: np.dtype) -> str:
+    """What `np.dtype` takes to give this type back."""
+    return dtype.name if dtype.kind == "V" or dtype.isbuiltin == 2 else dtype.str
+
+
 def _write_array(array: np.ndarray, file: IO[bytes]) -> dict[str, Any]:
     file.write(bytes(-file.tell() % ALIGNMENT))
-    dtype = array.dtype.name if array.dtype.kind == "V" or array.dtype.isbuiltin == 2 else array.dtype.str
-    layout = {"offset": file.tell(), "dtype": dtype, "shape": list(array.shape)}
+    layout = {"offset": file.tell(), "dtype": dtype_name(array.dtype), "shape": list(array.shape)}
     file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return layout
 

@@ -1,0 +1,50 @@
+"""Compares a cache's first rows with what its pipeline gives now."""
+
+from itertools import islice
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from meshfeed.cache.manifest import StoredRows
+from meshfeed.core.step import Step
+from meshfeed.iterator import DatasetIterator
+
+CHECKED_ROWS = 32
+CHECKED_BATCHES = 2
+
+
+def first_changed_row(stored: StoredRows, step: Step) -> int | None:
+    count = min(stored.count, CHECKED_BATCHES if step.batch_shape else CHECKED_ROWS)
+    with DatasetIterator(step) as rows:
+        fresh = list(islice(rows, count))
+    kept = stored.take(np.arange(count)).rows()
+    return next((i for i in range(count) if i == len(fresh) or not _same(kept[i], fresh[i])), None)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if isinstance(a, np.ndarray | np.generic | float | complex):
+        return _same_array(np.asarray(a), np.asarray(b))
+    return a == b or repr(a) == repr(b)
+
+
+def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    if a.dtype.kind in "OT":
+        return _same(a.tolist(), b.tolist())
+    if a.tobytes() == b.tobytes():
+        return True
+    try:
+        # Another machine, or another block size, may round differently: half of the digits must agree.
+        tolerance = float(ml_dtypes.finfo(a.dtype).eps) ** 0.5
+    except ValueError:
+        return False
+    a, b = a.astype(complex), b.astype(complex)
+    return np.allclose(a, b, 0, tolerance * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
