@@ -1,16 +1,30 @@
 """Chooses the pool that a loader's arguments ask for."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 
+from loky import cpu_count
+
 from meshfeed.core.driver import Inline, Workers
-from meshfeed.core.errors import one_of, whole_number
+from meshfeed.core.errors import import_extra, one_of, whole_number
 from meshfeed.core.jobs import Run
-from meshfeed.workers.threads import Threads
+from meshfeed.workers.threads import thread_pool
 
 
 def pool_factory(workers: str, num_workers: int | None) -> Callable[[Run], Workers]:
-    one_of("workers", workers, ("threads",))
-    count = len(os.sched_getaffinity(0)) if num_workers is None else whole_number("num_workers", num_workers)
-    return partial(Threads, count=count) if count else Inline
+    one_of("workers", workers, ("threads", "processes", "ray"))
+    count = None if num_workers is None else whole_number("num_workers", num_workers)
+    if count == 0:
+        return Inline
+    if workers == "ray":
+        import_extra("ray", extra="ray", purpose='`workers="ray"`')
+        from meshfeed.workers.ray_tasks import RayTasks, require_cluster
+
+        require_cluster()
+        return partial(RayTasks, count=count)
+    cores = cpu_count()  # within this process's affinity and its container's quota
+    if workers == "processes":
+        from meshfeed.workers.processes import Processes
+
+        return partial(Processes, count=count or cores, cores=cores)
+    return partial(thread_pool, count=count or cores, cores=cores)

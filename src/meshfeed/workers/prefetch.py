@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
-from meshfeed.workers.threads import join_briefly
+from meshfeed.workers.pool import join_briefly
 
 Item = TypeVar("Item")
 

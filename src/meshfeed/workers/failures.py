@@ -1,0 +1,54 @@
+"""Carries an exception to another process with its type, notes and traceback, whatever it holds."""
+
+import traceback
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from meshfeed.workers.pickling import Codec
+
+
+class WorkerTraceback(Exception):
+    """The `__cause__` of an error from a worker. It shows where the error was raised there."""
+
+
+class _Bare(NamedTuple):
+    """An exception to be made without its `__init__`, which often takes other arguments than `args`."""
+
+    kind: type[BaseException]
+    args: tuple[Any, ...]
+
+    def build(self) -> BaseException:
+        error = self.kind.__new__(self.kind)
+        error.args = self.args
+        return error
+
+
+class Failure(NamedTuple):
+    error: BaseException | _Bare
+    attributes: dict[str, Any]  # with the notes, which some types leave out of their pickles
+    trace: str
+
+    def rebuild(self) -> BaseException:
+        error = self.error.build() if isinstance(self.error, _Bare) else self.error
+        vars(error).update(self.attributes)
+        error.__cause__ = WorkerTraceback(f"\n{self.trace}")
+        return error
+
+
+def capture(error: BaseException, codec: Codec) -> Failure:
+    """The most faithful form of `error` that survives pickling."""
+    attributes = {}
+    for name, value in vars(error).items():
+        with suppress(Exception):
+            attributes[name] = codec.loads(codec.dumps(value))
+    kind, trace = type(error), "".join(traceback.format_exception(error)).rstrip()
+    with suppress(Exception):
+        plain = _Bare(kind, (str(error),))
+        for form in error, _Bare(kind, error.args), plain:
+            with suppress(Exception):
+                failure = Failure(form, attributes, trace)
+                copy = codec.loads(codec.dumps(failure)).rebuild()
+                if type(copy) is kind and (str(copy) == str(error) or form is plain):
+                    return failure
+    headline = traceback.format_exception_only(error)[0].strip()
+    return Failure(RuntimeError(headline), attributes, trace)

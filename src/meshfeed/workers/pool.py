@@ -1,0 +1,108 @@
+"""The one pool: a queue of jobs and a thread for each worker, which computes or waits on another process."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+from meshfeed.core.jobs import Job, Outcome, Run
+from meshfeed.workers.watch import Position, hang_seconds, logger
+
+JOIN_SECONDS = 2.0
+
+
+def join_briefly(threads: list[threading.Thread]) -> None:
+    """Wait for threads to end, but not for one that is stuck in a user's function."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    for thread in threads:
+        if thread is not threading.current_thread():  # the collector may close a pass from any thread
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class Worker:
+    """Does one job at a time. Its own thread calls `start`, `perform` and `finish`; others call the rest."""
+
+    def start(self) -> None:
+        pass
+
+    def perform(self, job: Job) -> Outcome:
+        raise NotImplementedError
+
+    def position(self) -> Position | None:
+        raise NotImplementedError
+
+    def interrupt(self) -> None:
+        """Make `perform` end soon, if that can be done."""
+
+    def finish(self) -> None:
+        pass
+
+
+class Pool:
+    """Daemon threads: `ThreadPoolExecutor` would keep the process alive while a user's function hangs."""
+
+    def __init__(self, run: Run, workers: Sequence[Worker]) -> None:
+        self.count, self._run, self._workers = len(workers), run, workers
+        self._queue: SimpleQueue[tuple[Job, Future[Outcome]] | None] = SimpleQueue()
+        self._busy_since: dict[Worker, float] = {}
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._watch, args=(hang_seconds(),), name="meshfeed-watch", daemon=True),
+            *(
+                threading.Thread(target=self._work, args=(w,), name="meshfeed-worker", daemon=True)
+                for w in workers
+            ),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Job) -> Future[Outcome]:
+        future: Future[Outcome] = Future()
+        self._queue.put((job, future))
+        if self._closed.is_set():
+            future.cancel()
+        return future
+
+    def close(self) -> None:
+        self._closed.set()
+        for worker in self._workers:
+            self._queue.put(None)
+            worker.interrupt()
+        join_briefly(self._threads)
+
+    def _work(self, worker: Worker) -> None:
+        try:
+            worker.start()
+            while self._do(worker, self._queue.get()):
+                pass
+        finally:
+            worker.finish()
+
+    def _do(self, worker: Worker, task: tuple[Job, Future[Outcome]] | None) -> bool:
+        if task is None:
+            return False
+        job, future = task
+        if self._closed.is_set():
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            self._busy_since[worker] = time.monotonic()
+            try:
+                future.set_result(worker.perform(job))
+            except BaseException as error:  # such as SystemExit from a user's function
+                future.set_exception(error)
+            self._busy_since.pop(worker, None)
+        return True
+
+    def _watch(self, patience: float) -> None:
+        told: dict[Worker, tuple[float, Position | None]] = {}
+        while not self._closed.wait(min(patience / 4, 5)):
+            for worker, since in self._busy_since.copy().items():
+                waited, (last, place) = time.monotonic() - since, told.get(worker, (None, None))
+                if waited < patience or (last == since and place):
+                    continue
+                position = worker.position()
+                told[worker] = since, position
+                if position or last != since:
+                    where = position.describe(self._run) if position else "waiting for a worker or for data"
+                    logger.warning("A block has taken %.0f s so far, and may hang. It is %s.", waited, where)

@@ -1,0 +1,182 @@
+"""Jobs as tasks on a Ray cluster. Ray places them, so the trainers that share a cluster share its CPUs."""
+
+import itertools
+import threading
+import uuid
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from meshfeed.core.jobs import Job, Run
+from meshfeed.core.memory import allocate
+from meshfeed.workers.failures import capture
+from meshfeed.workers.pickling import Codec, Parts, dump_pipeline, load_pipeline
+from meshfeed.workers.pool import Pool
+from meshfeed.workers.remote import (
+    TRIES,
+    RemoteWorker,
+    RowByRow,
+    WorkerDied,
+    answer,
+    borrow_chunks,
+    lend_rows,
+    worker_environment,
+)
+from meshfeed.workers.watch import Position, runs_user_code
+
+MOST_DEFAULT_TASKS = 128
+KEPT_PIPELINES = 4  # by each of Ray's processes
+LARGEST_COPIED_BYTES = 16 << 20  # larger arrays of a pipeline stay in the object store, read-only
+
+
+class _Pass(NamedTuple):
+    """What every task of one pass is told."""
+
+    name: str
+    pipeline: Any  # a reference into the object store
+    desk: Any
+
+
+def _copy(part: np.ndarray) -> np.ndarray:
+    """Arrays in the object store are read-only, and would hold their room there for as long as they live."""
+    copy = allocate(part.shape, np.uint8)
+    copy[:] = part
+    return copy
+
+
+def _load(pipeline: Any) -> tuple[Run, Codec]:
+    return load_pipeline([p if len(p) > LARGEST_COPIED_BYTES else _copy(p) for p in ray.get(pipeline)])
+
+
+class _Desk:
+    """The one actor of a pass. It decodes each chunk once for all tasks, and knows where they are."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loaded: tuple[Run, Codec] | None = None
+        self._notes: dict[int, tuple[int, int, Position | None]] = {}
+
+    def rows(self, pipeline: list[Any], message: Parts) -> Parts:
+        with self._lock:
+            self._loaded = self._loaded or _load(pipeline[0])
+        return lend_rows(*self._loaded, message)
+
+    def note(self, worker: int, attempt: int, number: int, position: Position | None) -> None:
+        if (attempt, number) > self._notes.get(worker, (-1, -1))[:2]:  # calls overtake each other
+            self._notes[worker] = attempt, number, position
+
+    def position(self, worker: int, attempt: int) -> Position | None:
+        latest, _, position = self._notes.get(worker, (None, 0, None))
+        return position if latest == attempt else None
+
+
+class _Reporter:
+    """Tells the desk of the steps that run a user's code or, in the search for a crash, of every step."""
+
+    def __init__(self, run: Run, desk: Any, ticket: tuple[int, int], searching: bool) -> None:
+        self._run, self._desk, self._ticket, self._searching = run, desk, ticket, searching
+        self._numbers, self._told = itertools.count(), False
+
+    def __call__(self, number: int, records: np.ndarray) -> None:
+        step = self._run.steps[number]
+        tell = self._searching or runs_user_code(step) or step.name == "source"
+        if tell or self._told:
+            position = Position.of(number, records) if tell else None
+            noted = self._desk.note.remote(*self._ticket, next(self._numbers), position)
+            if self._searching:
+                ray.wait([noted])
+        self._told = tell
+
+
+_pipelines: OrderedDict[str, tuple[Run, Codec]] = OrderedDict()
+
+
+def _compute(of: _Pass, ticket: tuple[int, int], searching: bool, message: Parts) -> Parts:
+    if of.name not in _pipelines:
+        try:
+            _pipelines[of.name] = _load(of.pipeline)
+        except Exception as error:
+            return Codec([]).dumps(capture(error, Codec([])))
+        if len(_pipelines) > KEPT_PIPELINES:
+            _pipelines.popitem(last=False)
+    _pipelines.move_to_end(of.name)
+    run, codec = _pipelines[of.name]
+    run.on_begin = _Reporter(run, of.desk, ticket, searching)
+    borrow_chunks(run, codec, lambda ask: list(map(_copy, ray.get(of.desk.rows.remote([of.pipeline], ask)))))
+    try:
+        return answer(run, codec, list(map(_copy, message)))
+    finally:
+        run.on_begin = None
+
+
+_DESK: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=TRIES)(_Desk)
+_COMPUTE: Any = ray.remote(num_cpus=1, max_retries=0)(_compute)  # `RemoteWorker` counts the tries
+
+
+class _Tasks(RemoteWorker):
+    """One task after another."""
+
+    def __init__(self, run: Run, codec: Codec, of: _Pass, function: Any, number: int, count: int) -> None:
+        super().__init__(run, codec, stretch=max(4, count / 4))
+        self._pass, self._function, self._ticket = of, function, (number, 0)
+        self._task: Any = None
+
+    def attempt(self, job: Job) -> object:
+        require_cluster()
+        self._ticket = self._ticket[0], self._ticket[1] + 1
+        searching = isinstance(job, RowByRow)
+        self._task = self._function.remote(self._pass, self._ticket, searching, self.codec.dumps(job))
+        try:
+            if self.interrupted:
+                self.interrupt()
+            return self.codec.loads(list(map(_copy, ray.get(self._task))))
+        except RayTaskError:
+            raise
+        except RayError as error:
+            how = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise WorkerDied(how, self.position() if searching else None) from error
+        finally:
+            self._task = None
+
+    def position(self) -> Position | None:
+        if ray.is_initialized() and not self.interrupted:
+            with suppress(RayError):
+                return ray.get(self._pass.desk.position.remote(*self._ticket), timeout=10)
+        return None
+
+    def interrupt(self) -> None:
+        self.interrupted = True
+        if (task := self._task) is not None and ray.is_initialized():
+            ray.cancel(task, force=True, recursive=False)
+
+
+def require_cluster() -> None:
+    """Any other call into Ray would start a cluster of its own on this machine."""
+    if not ray.is_initialized():
+        raise RuntimeError(
+            '`workers="ray"` needs a Ray cluster, and this process is connected to none. Call '
+            '`ray.init(address=...)` first, or pass `workers="processes"` to stay on this machine.'
+        )
+
+
+class RayTasks(Pool):
+    def __init__(self, run: Run, count: int | None) -> None:
+        require_cluster()
+        cpus = int(ray.cluster_resources().get("CPU", 1))
+        count = count or min(cpus + -(-cpus // 2), MOST_DEFAULT_TASKS)  # some are always on the network
+        parts, codec = dump_pipeline(run)
+        options: dict[str, Any] = {"runtime_env": {"env_vars": worker_environment(1)}}
+        function = _COMPUTE.options(**options)
+        self._desk = _DESK.options(max_concurrency=count + 2, **options).remote()
+        of = _Pass(uuid.uuid4().hex, ray.put(parts), self._desk)
+        super().__init__(run, [_Tasks(run, codec, of, function, n, count) for n in range(count)])
+
+    def close(self) -> None:
+        super().close()
+        if ray.is_initialized():
+            with suppress(ValueError):  # the actor belonged to an earlier `ray.init`
+                ray.kill(self._desk)

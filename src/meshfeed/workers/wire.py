@@ -1,0 +1,76 @@
+"""How pickles reach a process on this machine: through a socket, or in a file that has no name."""
+
+import mmap
+import os
+import socket
+import tempfile
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+
+from meshfeed.core.memory import ALIGNMENT, allocate
+from meshfeed.workers.pickling import Parts
+
+SOCKET_BYTES = 4 << 20
+
+
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    ends = socket.socketpair()
+    for end in ends:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
+        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+    return ends
+
+
+def _framed(kind: int, parts: Parts) -> Iterator[np.ndarray]:
+    yield np.array([kind, len(parts), *map(len, parts)], np.int64).view(np.uint8)
+    yield from parts
+
+
+def send(link: socket.socket, kind: int, parts: Parts) -> None:
+    for part in _framed(kind, parts):
+        link.sendall(part.data)
+
+
+def receive(link: socket.socket) -> tuple[int, Parts]:
+    """A message, with each array read straight into the writable memory that it will keep."""
+    kind, count = _read(link, 16).view(np.int64).tolist()
+    return kind, [_read(link, size) for size in _read(link, 8 * count).view(np.int64).tolist()]
+
+
+def _read(link: socket.socket, size: int) -> np.ndarray:
+    data = allocate((size,), np.uint8)
+    rest = data.data
+    while rest:
+        if not (count := link.recv_into(rest, min(len(rest), 1 << 30), socket.MSG_WAITALL)):
+            raise ConnectionResetError("The other process has ended.")
+        rest = rest[count:]
+    return data
+
+
+def nameless_file() -> IO[bytes]:
+    """It takes no room in /dev/shm, and goes with the last process that has it open, however that ends."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("meshfeed"), "w+b")
+    return tempfile.TemporaryFile()
+
+
+def store(parts: Parts) -> IO[bytes]:
+    file = nameless_file()
+    for part in _framed(0, parts):
+        file.write(part.data)
+        file.write(bytes(-len(part) % ALIGNMENT))
+    file.flush()
+    return file
+
+
+def map_stored(descriptor: int) -> Parts:
+    """What `store` wrote. All workers share its pages, until one writes to them."""
+    data = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
+    header = 8 * (2 + int(data[8:16].view(np.int64)[0]))
+    parts, start = [], 0
+    for size in header, *data[16:header].view(np.int64).tolist():
+        parts.append(data[start : start + size])
+        start += size + -size % ALIGNMENT
+    return parts[1:]
