@@ -37,6 +37,7 @@ class Run:
         self.notes: defaultdict[Node, dict[str, Any]] = defaultdict(dict)
         # Set to a dict, it collects the origins that each packed, zipped or batched row was made from, by key.
         self.lineage: dict[int, np.ndarray] | None = None
+        self.on_begin: Callable[[int, np.ndarray], None] | None = None  # a pool's ear for `Work.begin`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.root, self.own)

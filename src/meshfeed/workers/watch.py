@@ -18,6 +18,7 @@ NAMED_RECORDS = 8
 GIL_WINDOW_SECONDS = 3.0
 
 logger = logging.getLogger("meshfeed")
+_advised: weakref.WeakSet[Node] = weakref.WeakSet()  # once a pipeline, however many passes it makes
 
 
 class Position(NamedTuple):
@@ -53,8 +54,6 @@ def runs_user_code(step: Node) -> bool:
 class GilWatch:
     """Looks for threads that are always busy, mostly in users' functions, yet use one core between them."""
 
-    _advised: "weakref.WeakSet[Node]" = weakref.WeakSet()  # once a pipeline, however many passes it makes
-
     def __init__(self, run: Run, threads: int) -> None:
         self._run, self._threads, self._lock = run, threads, threading.Lock()
         self._suspects = [number for number, step in enumerate(run.steps) if runs_user_code(step)]
@@ -79,8 +78,8 @@ class GilWatch:
         saturated = self._busy > 0.7 * self._threads * elapsed
         one_core = 0.25 < self._cpu / elapsed < 1.2  # below that, the function mostly waits
         share = self._seconds.total() / max(self._busy, 1e-9)
-        if saturated and one_core and share > 0.5 and self._run.root not in self._advised:
-            self._advised.add(self._run.root)
+        if saturated and one_core and share > 0.5 and self._run.root not in _advised:
+            _advised.add(self._run.root)
             logger.warning(
                 "%s holds the loader back: its %d threads use %.1f cores between them, as happens when a "
                 'function holds the GIL. Pass `workers="processes"` to the loader; the batches stay the same.',
