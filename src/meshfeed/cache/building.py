@@ -54,19 +54,13 @@ class _TakenOver(Exception):
 
 def build(step: Step, entry: Path) -> None:
     """Leave a finished cache in `entry`."""
-    try:
-        _fill(step, _continued(step, entry) or _Build(_new_name(entry)))
-    except _TakenOver:
-        _fill(step, _Build(_new_name(entry)))
-
-
-def discard_finished(entry: Path) -> None:
-    """Remove a damaged cache. Processes that have it mapped keep what they have."""
-    with writing(entry):
-        (entry / FINISHED).unlink(missing_ok=True)
-        for folder in _builds(entry):
-            if not (folder / UNFINISHED).exists():
-                _remove(folder)
+    _remove_unlisted(entry)
+    with contextlib.suppress(_TakenOver):
+        if continued := _continued(step, entry):
+            _fill(step, continued)
+    while not (entry / FINISHED).exists():  # each host takes over one build at most, so this ends
+        with contextlib.suppress(_TakenOver):
+            _fill(step, _Build(_new_name(entry)))
 
 
 @contextlib.contextmanager
@@ -87,8 +81,9 @@ class _Build:
         self.manifest = manifest or {"rows": new_slot(), "records": new_slot(), "tapes": {}, "cursor": None}
         self.manifest["build"] = folder.name
         self._tapes = TapeWriter(folder, self.manifest["tapes"])
-        with writing(self.entry):
-            folder.mkdir(exist_ok=True)
+        if not manifest:
+            with writing(self.entry):
+                folder.mkdir()
         self.commit(self.manifest["cursor"])
 
     def add(self, block: Block) -> None:
@@ -132,7 +127,7 @@ def _continued(step: Step, entry: Path) -> _Build | None:
                 continue
         with contextlib.suppress(DamagedCache):
             manifest = read_manifest(folder / UNFINISHED, entry)
-            if first_changed_row(StoredRows(folder, manifest), step) is None:
+            if first_changed_row(StoredRows(folder, manifest), step, finished=False) is None:
                 return _Build(folder, manifest)
         logger.warning("The unfinished cache %s is damaged or has other rows, so it starts again.", entry)
         _remove(folder)
@@ -202,6 +197,13 @@ def _new_name(entry: Path) -> Path:
 
 def _builds(entry: Path) -> list[Path]:
     return [path for path in entry.iterdir() if _BUILD_NAME.fullmatch(path.name) and not path.is_symlink()]
+
+
+def _remove_unlisted(entry: Path) -> None:
+    """Delete builds that have lost their manifest. Processes that have them mapped keep what they have."""
+    for folder in _builds(entry):
+        if not (folder / UNFINISHED).exists() and not (entry / FINISHED).exists():
+            _remove(folder)
 
 
 def _remove(folder: Path) -> None:

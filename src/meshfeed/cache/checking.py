@@ -1,12 +1,15 @@
 """Compares a cache's first rows with what its pipeline gives now."""
 
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from meshfeed.cache.manifest import StoredRows
+from meshfeed.cache.tapes import DamagedCache
+from meshfeed.core.columns import Absent
+from meshfeed.core.errors import DataError
 from meshfeed.core.step import Step
 from meshfeed.iterator import DatasetIterator
 
@@ -14,12 +17,16 @@ CHECKED_ROWS = 32
 CHECKED_BATCHES = 2
 
 
-def first_changed_row(stored: StoredRows, step: Step) -> int | None:
-    count = min(stored.count, CHECKED_BATCHES if step.batch_shape else CHECKED_ROWS)
-    with DatasetIterator(step) as rows:
-        fresh = list(islice(rows, count))
-    kept = stored.take(np.arange(count)).rows()
-    return next((i for i in range(count) if i == len(fresh) or not _same(kept[i], fresh[i])), None)
+def first_changed_row(stored: StoredRows, step: Step, *, finished: bool) -> int | None:
+    most = CHECKED_BATCHES if step.batch_shape else CHECKED_ROWS
+    kept = stored.take(np.arange(min(most, stored.count))).rows()
+    try:
+        with DatasetIterator(step) as rows:
+            fresh = list(islice(rows, most if finished else len(kept)))
+    except DamagedCache as error:  # an earlier cache in the pipeline, which is no reason to discard this one
+        raise DataError(*error.args) from None
+    pairs = zip_longest(kept, fresh, fillvalue=Absent())
+    return next((row for row, pair in enumerate(pairs) if not _same(*pair)), None)
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -14,7 +14,8 @@ from meshfeed.cache.forms import Part, Unstorable, by_form, stand_in
 from meshfeed.cache.tapes import TapeWriter
 from meshfeed.core.columns import Column, Dense, Objects, Ragged, offsets_of
 
-Slot = Variant = dict[str, Any]
+Slot = dict[str, Any]
+Variant = dict[str, Any]
 
 VARIANT_BITS = 16
 MOST_STRUCTURES = 8  # in one slot; dicts with yet other keys are stored as pairs, and so need no more tapes
@@ -80,7 +81,7 @@ def _append_part(variant: Variant, part: Part, tapes: TapeWriter, depth: int) ->
             try:
                 append(variant.setdefault("items", new_slot()), items, tapes, depth)
             except Unstorable as error:
-                error.row = lengths.cumsum().searchsorted(error.row, "right")
+                error.row = int(lengths.cumsum().searchsorted(error.row, "right"))
                 raise
         case "stand-in":
             append(variant.setdefault("items", new_slot()), Objects(values), tapes, depth)

@@ -24,8 +24,8 @@ Manifest = dict[str, Any]
 def read_manifest(path: Path, entry: Path) -> Manifest:
     try:
         stored = json.loads(path.read_bytes())
-        format, crc, manifest = stored["format"], stored["crc"], stored["contents"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        format, crc, manifest = stored["format"], stored.get("crc"), stored.get("contents")
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         raise damaged(path, entry) from None
     if format != FORMAT:
         raise DataError(

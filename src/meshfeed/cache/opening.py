@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from meshfeed.cache.building import build, discard_finished, writing
+from meshfeed.cache.building import build, writing
 from meshfeed.cache.checking import first_changed_row
 from meshfeed.cache.manifest import FINISHED, StoredRows
 from meshfeed.cache.tapes import DamagedCache
@@ -35,11 +35,9 @@ class CacheSource(Source):
 
     name = "cache"
 
-    def __init__(self, entry: Path, rows: StoredRows, identity: dict[str, Any], step: Step) -> None:
+    def __init__(self, entry: Path, rows: StoredRows, identity: dict[str, Any], upstream: Run | None) -> None:
         self.entry, self.count, self._identity = entry, rows.count, identity
-        self._rows = rows
-        # Only files are worth naming, and data in memory should be free to go.
-        self._upstream = Run(step) if all(source.version() is not None for source in step.sources) else None
+        self._rows, self._upstream = rows, upstream
 
     @cached_property
     def _rows(self) -> StoredRows:
@@ -73,32 +71,33 @@ def open_cache(step: Step, folder: str | os.PathLike[str], version: str | int | 
         if isinstance(version, bool) or not hasattr(version, "__index__"):
             raise TypeError(f"`version` must be a string or an integer, but is {version!r}.")
         version = whole_number("version", version, least=None)
-    _check_pipeline(step, version)
-    identity = {"steps before": _digest(step.fingerprint()), "version": version}
-    entry = _local(folder) / f"cache-{_digest([identity, [source.version() for source in step.sources]])}"
-    with contextlib.suppress(DamagedCache):  # a sound cache needs no lock, so its folder may be read-only
-        return CacheSource(entry, _checked(step, entry, version), identity, step)
-    with _locked(entry):
-        if (entry / FINISHED).exists():
-            try:
-                return CacheSource(entry, _checked(step, entry, version), identity, step)
-            except DamagedCache:
-                logger.warning("The cache %s is damaged, so it is built again.", entry)
-                discard_finished(entry)
-        build(step, entry)
-        return CacheSource(entry, StoredRows.finished(entry), identity, step)
-
-
-def _check_pipeline(step: Step, version: str | int | None) -> None:
     if step.endless:
         raise ValueError("`cache` cannot store endless data. Move it before `repeat`, or after a `take`.")
+    files: list[Any] = [[] if source.name == "range" else source.version() for source in step.sources]
     unseen = [node.label() for node in step.walk() if isinstance(node, Apply) and node.action.user_code]
-    unseen += ["data in memory" for s in step.sources if s.version() is None and s.name != "range"]
-    if unseen and version is None:
+    if version is None and (unseen or None in files):
         raise ValueError(
-            f"`cache` needs a `version`, because it cannot see changes to {unseen[0]}. "
+            f"`cache` needs a `version`, because it cannot see changes to {[*unseen, 'data in memory'][0]}. "
             "Pass `version=1`, and raise it whenever the rows would change."
         )
+    identity = {"upstream": _digest(step.fingerprint()), "version": version}
+    entry = _local(folder) / f"cache-{_digest([identity, files])}"
+    upstream = None if None in files else Run(step)  # data in memory has no names, and should be free to go
+    return CacheSource(entry, _stored_rows(step, entry, version), identity, upstream)
+
+
+def _stored_rows(step: Step, entry: Path, version: str | int | None) -> StoredRows:
+    with contextlib.suppress(DamagedCache):  # a sound cache needs no lock, so its folder may be read-only
+        return _checked(step, entry, version)
+    with _locked(entry):
+        if (entry / FINISHED).exists():
+            with contextlib.suppress(DamagedCache):
+                return _checked(step, entry, version)
+            logger.warning("The cache %s is damaged, so it is built again.", entry)
+            with writing(entry):
+                (entry / FINISHED).unlink(missing_ok=True)
+        build(step, entry)
+        return StoredRows.finished(entry)
 
 
 def _local(folder: str | os.PathLike[str]) -> Path:
@@ -113,7 +112,7 @@ def _local(folder: str | os.PathLike[str]) -> Path:
 
 def _checked(step: Step, entry: Path, version: str | int | None) -> StoredRows:
     rows = StoredRows.finished(entry)
-    if (row := first_changed_row(rows, step)) is not None:
+    if (row := first_changed_row(rows, step, finished=True)) is not None:
         raise DataError(
             f"The cache {entry} is stale: the pipeline now gives another row {row} than it stored under "
             f"`version={version!r}`. If code or data changed, pass a new `version`; if this is another "
