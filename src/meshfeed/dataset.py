@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import numpy as np
 
-from meshfeed.core.chunk_cache import ChunkCache
+from meshfeed.core.chunk_cache import ChunkCache, Spread
 from meshfeed.core.errors import function, whole_number
 from meshfeed.core.jobs import Run, Work
 from meshfeed.core.request import Scope
@@ -78,7 +78,8 @@ class Dataset:
             raise IndexError(
                 f"Index {index} is outside a dataset of {'endless' if length is None else length} rows."
             )
-        return self._step.read(Scope().request(Work(self._lookups), np.array([position]))).data.rows()[0]
+        anywhere = Scope(spread=Spread(window_rows=self._step.epoch_rows))
+        return self._step.read(anywhere.request(Work(self._lookups), np.array([position]))).data.rows()[0]
 
     def __repr__(self) -> str:
         step = self._step

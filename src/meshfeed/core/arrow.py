@@ -55,13 +55,17 @@ def _one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
         array = array.cast(pa.large_binary())
     if chunked:
         array = array.combine_chunks()
-    if isinstance(array, pa.FixedShapeTensorArray) and not array.type.permutation:
+    if isinstance(array, pa.FixedShapeTensorArray) and _is_sorted(array.type.permutation or []):
         items = array.storage.values.slice(array.offset * array.storage.type.list_size)
         items = items.slice(0, len(array) * array.storage.type.list_size)
         for size in reversed(array.type.shape[1:]):
             items = pa.FixedSizeListArray.from_arrays(items, size)
         return pa.FixedSizeListArray.from_arrays(items, array.type.shape[0], mask=array.is_null())
     return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _is_sorted(axes: list[int]) -> bool:
+    return axes == sorted(axes)
 
 
 def _is_number(kind: pa.DataType) -> bool:

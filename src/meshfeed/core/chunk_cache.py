@@ -3,9 +3,10 @@
 import logging
 import tempfile
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from meshfeed.core.columns import Column
 from meshfeed.core.source import Source
@@ -18,13 +19,23 @@ SMALLEST_SPILLED_BYTES = 256 << 10  # keeps the number of maps under the kernel'
 logger = logging.getLogger("meshfeed")
 
 
+class Spread(NamedTuple):
+    """How widely a reader roams over a source, which tells when it has left a chunk behind."""
+
+    window_rows: int = 0  # of one shuffle window
+    feeds: int = 1  # that it reads at once
+    batch_rows: int = 0  # that may pass before it comes back to a feed
+
+
 class _Entry:
     def __init__(self, rows: int) -> None:
         self.rows = self.unread = rows
         self.decoding = threading.Lock()
         self.column: Column | None = None
         self.nbytes, self.spilled = 0, False
-        self.last_use: dict[Hashable, tuple[int, int]] = {}  # by reader: its clock at that time
+        self.expected_until: dict[
+            Hashable, tuple[int, int]
+        ] = {}  # by reader: the clock until which it may return
 
 
 class ChunkCache:
@@ -44,7 +55,6 @@ class ChunkCache:
         self._lock = threading.Lock()
         self._entries: OrderedDict[tuple[Source, int], _Entry] = OrderedDict()
         self._clocks: dict[Hashable, tuple[int, int]] = {}  # by reader: reads and rows so far
-        self._open_rows: Counter[Source] = Counter()
 
     @property
     def nbytes(self) -> dict[str, int]:
@@ -55,12 +65,14 @@ class ChunkCache:
             for key in list(self._entries):
                 self._drop(key)
 
-    def fetch(self, source: Source, chunks: list[int], rows: list[int], reader: Hashable) -> list[Column]:
+    def fetch(
+        self, source: Source, chunks: list[int], rows: list[int], reader: Hashable, spread: Spread
+    ) -> list[Column]:
         """The decoded chunks, from each of which `reader` is about to take `rows[i]` rows."""
         with self._lock:
             reads, served = self._clocks.get(reader, (0, 0))
             self._clocks[reader] = reads + 1, served + sum(rows)
-            entries = [self._claim(source, c, n, reader) for c, n in zip(chunks, rows, strict=True)]
+            entries = [self._claim(source, c, n, reader, spread) for c, n in zip(chunks, rows, strict=True)]
             missing = [(c, entry) for c, entry in zip(chunks, entries, strict=True) if entry.column is None]
             if missing:
                 self._drop_abandoned()
@@ -76,16 +88,18 @@ class ChunkCache:
                     self._drop((source, chunk))
         return [entry.column for entry in entries if entry.column is not None]
 
-    def _claim(self, source: Source, chunk: int, rows: int, reader: Hashable) -> _Entry:
+    def _claim(self, source: Source, chunk: int, rows: int, reader: Hashable, spread: Spread) -> _Entry:
         key = source, chunk
         if key not in self._entries:
             assert source.chunks is not None
             self._entries[key] = _Entry(int(source.chunks.offsets[chunk + 1] - source.chunks.offsets[chunk]))
-            self._open_rows[source] += self._entries[key].rows
         self._entries.move_to_end(key)
         entry = self._entries[key]
         entry.unread -= rows
-        entry.last_use[reader] = self._clocks[reader]
+        # A chunk is due once in `open rows / its rows` rows. After 32 missed turns, it is not coming up again.
+        patience = 32 * spread.window_rows * spread.feeds // entry.rows + 2 * spread.batch_rows
+        reads, served = self._clocks[reader]
+        entry.expected_until[reader] = reads + 4, served + patience
         return entry
 
     def _decode(self, source: Source, chunk: int, entry: _Entry, *, wait: bool) -> None:
@@ -136,15 +150,12 @@ class ChunkCache:
 
     def _drop_abandoned(self) -> None:
         for key, entry in list(self._entries.items()):
-            # In an open window, a chunk is due once in `open_rows / rows` rows. It has missed 32 turns.
-            patience = 32 * self._open_rows[key[0]] // entry.rows
             if all(
-                self._clocks[reader][0] - reads > 4 and self._clocks[reader][1] - served > patience
-                for reader, (reads, served) in entry.last_use.items()
+                self._clocks[reader][0] > reads and self._clocks[reader][1] > served
+                for reader, (reads, served) in entry.expected_until.items()
             ):
                 self._drop(key)
 
     def _drop(self, key: tuple[Source, int]) -> None:
         entry = self._entries.pop(key)
         self._used[entry.spilled] -= entry.nbytes
-        self._open_rows[key[0]] -= entry.rows

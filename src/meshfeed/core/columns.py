@@ -214,7 +214,11 @@ class Bytes(Ragged):
     arrow_type = pa.large_binary()
 
     def to_arrow(self) -> pa.Array:
-        flat, offsets = self.flatten()
+        offsets = offsets_of(self.lengths)
+        if len(self) and np.array_equal(self.starts - self.starts[0], offsets[:-1]):
+            flat = self.values[self.starts[0] :]  # already end to end
+        else:
+            flat = self.flatten()[0]
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(flat)]
         return pa.Array.from_buffers(self.arrow_type, len(self), buffers)
 

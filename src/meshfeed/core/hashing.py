@@ -53,13 +53,14 @@ def _combine(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 @kernel
 def _permute(positions: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """A Feistel network on the smallest square that holds `count`, walked until it lands inside."""
+    """A Feistel network on a small square that holds `count`, walked until it lands inside."""
     out = np.empty(len(positions), np.int64)
     count, side = np.uint64(0), np.uint64(0)
     for i in range(len(out)):
         if count != np.uint64(counts[min(i, len(counts) - 1)]):
             count = np.uint64(counts[min(i, len(counts) - 1)])
-            side = np.uint64(max(3, int(np.sqrt(np.float64(count))) + 1))
+            # On an odd side, every round would be an even permutation, and so would the whole.
+            side = np.uint64(max(4, (int(np.sqrt(np.float64(count))) + 2) // 2 * 2))
         key = np.uint64(keys[min(i, len(keys) - 1)])
         left, right = np.uint64(positions[i]) // side, np.uint64(positions[i]) % side
         while True:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshfeed.core.chunk_cache import Spread
 from meshfeed.core.jobs import Work
 from meshfeed.core.node import Node
 
@@ -25,10 +26,14 @@ class Scope(NamedTuple):
     feeds: int = 1
     dealt: bool = False  # a later batch has chosen the feeds
     lanes: int = 1  # how many copies of this stream run side by side; only for tuning
+    spread: Spread = Spread()  # also only for tuning
 
     @property
     def share(self) -> int:
         return (self.feed + self.epoch) % self.feeds
+
+    def spreading(self, **spread: int) -> "Scope":
+        return self._replace(spread=self.spread._replace(**spread))
 
     def for_parents(self, parents: Sequence[Node]) -> list["Scope"]:
         """One scope a parent, each with the numbers of its own sources."""
@@ -53,10 +58,6 @@ class Request(NamedTuple):
     epochs: np.ndarray
     orders: np.ndarray
     shares: np.ndarray | None  # if set, positions count the rows of the feed that starts at this share
-
-    def at(self, positions: np.ndarray) -> "Request":
-        """The same rows, at their positions in the parent."""
-        return self._replace(positions=positions)
 
     def pick(self, rows: np.ndarray, positions: np.ndarray, scope: Scope) -> "Request":
         """Some of the rows, or repeats of them, at their positions in a parent."""

@@ -50,6 +50,8 @@ class Deal:
         self.open_ended = bool(own and own.open_ended)
         self.shape = (*layers, len(self.columns))
         self.slots = self.layers * len(self.columns)
+        if self.feeds > 1 and not batch.streamed_by:
+            self.scope = self.scope.spreading(feeds=len(self.running), batch_rows=self.slots)
 
     def locate(self, batches: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The feed that fills each slot of each batch, and the position in that feed."""

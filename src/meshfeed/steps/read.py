@@ -48,7 +48,9 @@ class Read(Step):
         chunk_of = part_of(offsets, records)
         groups, within = group_by(chunk_of), records - offsets[chunk_of]
         wanted = list(map(len, groups.rows))
-        chunks = request.work.run.chunks.fetch(self.source, groups.parts, wanted, (scope.source, scope.feed))
+        chunks = request.work.run.chunks.fetch(
+            self.source, groups.parts, wanted, (scope.source, scope.feed), scope.spread
+        )
         return concat(
             [c.take(within[rows]) for c, rows in zip(chunks, groups.rows, strict=True)], groups.places
         )

@@ -84,20 +84,25 @@ class Shuffle(Step):
         assert self.length is not None
         keys, parts = combine(self._key, request.orders), request.scope.parts
         if self._is_full(parts):
-            return self.parents[0].read(request.at(permute(request.positions, self.length, keys)))
-        records = np.empty_like(request.positions)
+            return self._read(request, permute(request.positions, self.length, keys), self.length)
+        records, widest = np.empty_like(request.positions), 0
         groups = group_by(request.orders)
         for order, rows in zip(groups.parts, groups.rows, strict=True):
             epoch, positions = self._epoch(order, parts), request.positions[rows]
             bounds = epoch.windows.offsets
             window = part_of(bounds, positions)
-            first = bounds[window]
-            slots = first + permute(
-                positions - first, bounds[window + 1] - first, combine(keys[rows], window)
-            )
+            first, sizes = bounds[window], bounds[window + 1] - bounds[window]
+            widest = max(widest, int(sizes.max()))
+            slots = first + permute(positions - first, sizes, combine(keys[rows], window))
             chunk = part_of(epoch.offsets, slots)
             records[rows] = epoch.starts[chunk] + slots - epoch.offsets[chunk]
-        return self.parents[0].read(request.at(records))
+        return self._read(request, records, widest)
+
+    def _read(self, request: Request, positions: np.ndarray, window_rows: int) -> Block:
+        scope = request.scope
+        if self.chunked:
+            scope = scope.spreading(window_rows=max(window_rows, scope.spread.window_rows))
+        return self.parents[0].read(request._replace(positions=positions, scope=scope))
 
     def _limits(self, parts: int) -> tuple[int, int, int]:
         if self.window_mb:
