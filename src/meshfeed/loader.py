@@ -1,28 +1,18 @@
-"""Joins a dataset, a pool of workers and a placement. It decides where batches go, never what they hold."""
+"""Joins a dataset, a pool of workers and a destination. It decides where batches go, never what they hold."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
-from meshfeed.core.driver import Driver
 from meshfeed.core.errors import whole_number
-from meshfeed.core.jobs import Ownership
-from meshfeed.core.spans import Cursor
-from meshfeed.core.stacking import map_leaves
 from meshfeed.dataset import Dataset, step_of
-from meshfeed.iterator import DatasetIterator, Delivery, open_pipeline
-from meshfeed.mesh.ownership import check_fixed_shapes, log_repeated_work, own_rows
-from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
-from meshfeed.mesh.samples import sample_batches, steps_from_bucket
+from meshfeed.iterator import DatasetIterator
+from meshfeed.mesh.destinations import ToDevices, ToRank, Whole
+from meshfeed.mesh.lockstep import LoaderIterator, LockstepIterator
+from meshfeed.mesh.rows import Rank
 from meshfeed.workers.pools import pool_factory
-from meshfeed.workers.prefetch import Prefetcher
 
 if TYPE_CHECKING:
-    from meshfeed.mesh.dispatcher import Dispatcher
-    from meshfeed.mesh.placement import DevicePlacement
+    from meshfeed.mesh.replicas import InputContext
 
 
 class Loader:
@@ -52,23 +42,42 @@ class Loader:
     ) -> None:
         self._root, self._pool = step_of(dataset), pool_factory(workers, num_workers)
         self._prefetch = whole_number("prefetch", prefetch)
-        self._own: Ownership | None = None
-        self._place: Callable[[Any], Any] | None = None
-        self._devices: DevicePlacement | None = None
-        self._rank_shape: tuple[int, ...] = ()
-        self.dispatcher: Dispatcher | None = None
-        if reading_hosts is not None and (sharding is None or isinstance(sharding, Rank)):
-            raise ValueError("`reading_hosts` needs a JAX `sharding`, which says what the hosts are.")
-        if isinstance(sharding, Rank):
-            ranks = RankPlacement(sharding, self._batch_shape())
-            self._plan(ranks.layout, ranks.rows, talks=False, reading_hosts=False)
-            self._place = partial(ranks.place, whole=self._own is None)
-            self._rank_shape = (*ranks.layout.shape[:-1], len(ranks.rows))
-        elif sharding is not None:
-            self._place_on_devices(sharding, reading_hosts)
+        self._destination: Whole
+        if sharding is None or isinstance(sharding, Rank):
+            if reading_hosts is not None:
+                raise ValueError("`reading_hosts` needs a JAX `sharding`, which says what the hosts are.")
+            self._destination = Whole(self._root) if sharding is None else ToRank(self._root, sharding)
+        else:
+            self._destination = ToDevices(self._root, sharding, reading_hosts)
+        self.dispatcher = self._destination.dispatcher
+
+    @staticmethod
+    def from_function(
+        fn: Callable[["InputContext"], Iterable[Any]],
+        sharding: Any,
+        *,
+        pad: bool = False,
+        spec: Any = None,
+        prefetch: int = 2,
+    ) -> "Loader":
+        """A loader for a pipeline of your own, such as a Grain or a PyTorch one. Hosts end on the same step.
+
+        Args:
+            fn: Called with an `mf.InputContext` at the start of each pass. It returns an iterable of
+                per-replica batches, which go to this host's replicas in turn.
+            sharding: As for `Loader`. Each shard of the first axis is a replica.
+            pad: Fill short and missing batches with masked rows until every replica is dry, and add a
+                `row_mask`. Otherwise the pass ends when the first replica is dry.
+            spec: One replica's batch as `jax.ShapeDtypeStruct`s, or a `loader.spec`. The default is the
+                largest batch of the first step.
+            prefetch: How many batches wait on the devices.
+        """
+        return _FunctionLoader(fn, sharding, pad, spec, prefetch)
 
     def __iter__(self) -> DatasetIterator:
-        return LoaderIterator(self)
+        to = self._destination
+        arguments = self._root, to.own, self._pool, to.deliveries, self._prefetch
+        return LockstepIterator(to.team, *arguments) if to.team else LoaderIterator(*arguments)
 
     def __len__(self) -> int:
         return len(Dataset(self._root))
@@ -79,79 +88,31 @@ class Loader:
     @property
     def spec(self) -> Any:
         """The batch as `jax.ShapeDtypeStruct`s with shardings, for `jax.jit(step).lower`."""
-        if len(self.specs) > 1:
+        spec, *others = self.specs
+        if others:
             raise ValueError(
                 "`bucket` gives batches of several shapes. `loader.specs` has one spec for each."
             )
-        return self.specs[0]
+        return spec
 
-    @cached_property
+    @property
     def specs(self) -> list[Any]:
         """One `spec` for each bucket. Every batch on its way to the devices is checked against them."""
-        from meshfeed.mesh.placement import host_spec
-
-        samples = sample_batches(self._root, self._own)
-        if self._devices:
-            return self._devices.expect([self._devices.spec_of(batch) for batch in samples])
-        if self._own and self._rank_shape:
-            return [host_spec(batch, self._rank_shape) for batch in samples]
-        return [host_spec(self._place(batch) if self._place else batch, ()) for batch in samples]
-
-    def _batch_shape(self) -> tuple[int, ...]:
-        if self._root.batch_shape:
-            return self._root.batch_shape
-        sizes: list[tuple[int, ...]] = []  # the rows are batches already, as `mf.source` or `map` made them
-        map_leaves(lambda leaf: sizes.append(np.shape(leaf)[:1]), sample_batches(self._root, None)[0])
-        if not any(sizes):
-            raise ValueError(
-                "A sharded loader needs batches, but these rows have no axis to split. Add `batch`."
-            )
-        return next(filter(None, sizes))
-
-    def _plan(
-        self, layout: RowLayout, physical_rows: np.ndarray, *, talks: bool, reading_hosts: bool
-    ) -> None:
-        check_fixed_shapes(self._root, layout, reading_hosts=reading_hosts)
-        rows = layout.logical_rows(physical_rows)
-        self._own = own_rows(self._root, rows, talks=talks)
-        log_repeated_work(self._root, self._own, layout.shape[-1], len(rows))
-
-    def _place_on_devices(self, sharding: Any, reading_hosts: int | Sequence[int] | None) -> None:
-        from meshfeed.mesh.dispatcher import Dispatcher
-        from meshfeed.mesh.placement import DevicePlacement
-
-        self.dispatcher = Dispatcher(self._batch_shape(), sharding, reading_hosts=reading_hosts)
-        rows = self.dispatcher.rows_on()
-        self._plan(self.dispatcher.layout, rows, talks=False, reading_hosts=reading_hosts is not None)
-        self._devices = DevicePlacement(self.dispatcher, whole=self._own is None)
-        self._place = self._devices.place
-
-    def _deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
-        if self._devices and steps_from_bucket(self._root):
-            self._devices.expect(self.specs)
-        for delivery in open_pipeline(driver, self._root, cursor):
-            if self._place is None:
-                yield delivery
-            elif self._devices is None:
-                yield delivery._replace(items=list(map(self._place, delivery.items)))
-            else:  # one at a time, so that only `prefetch` batches take up device memory
-                for number, batch in enumerate(delivery.items):
-                    cursor_at = partial(_shifted, delivery.cursor, number)
-                    yield Delivery([self._place(batch)], cursor_at, delivery.origin[number:])
+        return list(self._destination.specs)
 
 
-def _shifted(cursor: Callable[[int], Cursor], by: int, item: int) -> Cursor:
-    return cursor(by + item)
+class _FunctionLoader(Loader):
+    def __init__(self, fn: Any, sharding: Any, pad: bool, spec: Any, prefetch: int) -> None:
+        from meshfeed.mesh.from_function import FromFunction
 
+        self._root = self._function = FromFunction(fn, sharding, pad, spec)
+        self._prefetch, self.dispatcher = whole_number("prefetch", prefetch), None
 
-class LoaderIterator(DatasetIterator):
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader._root, loader._own, loader._pool)
-        self._loader = loader
+    def __iter__(self) -> DatasetIterator:
+        from meshfeed.mesh.from_function import FunctionIterator
 
-    def _produce(self, driver: Driver, cursor: Cursor, cleanup: ExitStack) -> Iterator[Delivery]:
-        deliveries = self._loader._deliveries(driver, cursor)
-        if self._loader._prefetch:
-            deliveries = Prefetcher(deliveries, self._loader._prefetch)
-            cleanup.callback(deliveries.close)
-        return deliveries
+        return FunctionIterator(self._function, self._prefetch)
+
+    @property
+    def specs(self) -> list[Any]:
+        return [self._function.spec()]

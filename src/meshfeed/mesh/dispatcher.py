@@ -1,7 +1,9 @@
 """Maps a logical batch onto a physical one that divides over the devices, and back."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -20,8 +22,8 @@ def as_shardings(sharding: Any) -> Any:
             return SingleDeviceSharding(leaf)
         if not isinstance(leaf, Sharding):
             raise TypeError(
-                f"`sharding` must be a `jax.sharding.Sharding`, a device, a tree of them or an `mf.Rank`, but "
-                f"holds {leaf!r}. For a mesh, pass `NamedSharding(mesh, PartitionSpec('data'))`."
+                f"`sharding` must be a `jax.sharding.Sharding`, a device, a tree of them or an `mf.Rank`, "
+                f"but holds {leaf!r}. For a mesh, pass `NamedSharding(mesh, PartitionSpec('data'))`."
             )
         return leaf
 
@@ -40,9 +42,8 @@ def shard_holders(shardings: Any, axis: int) -> list[set[int]]:
     ranges = set()
     for sharding in jax.tree.leaves(shardings):
         size = sharding.num_devices  # every shard count divides this
-        for device, index in (
-            cut_to_rank(sharding, axis + 1).devices_indices_map((size,) * (axis + 1)).items()
-        ):
+        indices: Mapping[Any, Any] = cut_to_rank(sharding, axis + 1).devices_indices_map((size,) * (axis + 1))
+        for device, index in indices.items():
             start, stop, _ = index[axis].indices(size)
             ranges.add((start // (stop - start), size // (stop - start), device.process_index))
     shards = math.lcm(*(count for _, count, _ in ranges))
@@ -51,6 +52,20 @@ def shard_holders(shardings: Any, axis: int) -> list[set[int]]:
         for hosts in holders[shard * shards // count : (shard + 1) * shards // count]:
             hosts.add(host)
     return holders
+
+
+def summarize(shardings: Any) -> dict[str, Any]:
+    """JSON that differs between hosts if they would place rows differently."""
+    by_field = []
+    for sharding in jax.tree.leaves(shardings):
+        if isinstance(sharding, NamedSharding):
+            order = zlib.crc32(
+                np.array([device.id for device in sharding.mesh.devices.flat], "<i8").tobytes()
+            )
+            by_field.append(f"{sharding.spec} over {dict(sharding.mesh.shape)}, device order {order:08x}")
+        else:
+            by_field.append(type(sharding).__name__)
+    return {"step": "Loader", "sharding": "; ".join(by_field)}
 
 
 class Dispatcher:
@@ -71,7 +86,10 @@ class Dispatcher:
         shape = tuple(whole_number("logical_size", size, least=1) for size in sizes)
         self.shardings = as_shardings(sharding)
         self.holders = shard_holders(self.shardings, len(shape) - 1)
-        self.layout = RowLayout(shape, len(self.holders), _reading_shards(self.holders, reading_hosts))
+        reading = _reading_shards(self.holders, reading_hosts)
+        self.reading_hosts = sorted(set().union(*(self.holders[shard] for shard in reading)))
+        runs = [list(run) for _, run in groupby(reading, self.holders.__getitem__)]
+        self.layout = RowLayout(shape, len(self.holders), runs)
         self.logical_size = shape if len(shape) > 1 else shape[0]
         self.physical_size = self.layout.physical_shape if len(shape) > 1 else self.layout.physical_shape[0]
 
@@ -111,8 +129,8 @@ class Dispatcher:
         for path, leaf in jax.tree.leaves_with_path(tree):
             if np.ndim(leaf) >= len(shape) and np.shape(leaf)[: len(shape)] != shape:
                 raise ValueError(
-                    f"A {kind} batch has shapes that start with {shape}, but batch{jax.tree_util.keystr(path)} "
-                    f"has the shape {np.shape(leaf)}."
+                    f"A {kind} batch has shapes that start with {shape}, but "
+                    f"batch{jax.tree_util.keystr(path)} has the shape {np.shape(leaf)}."
                 )
 
 
@@ -124,16 +142,17 @@ def _reading_shards(holders: list[set[int]], reading_hosts: int | Sequence[int] 
         readers = [whole_number("reading_hosts", host) for host in reading_hosts]
     else:
         readers = hosts[: whole_number("reading_hosts", reading_hosts, least=1)]
-        readers += [-1] * (reading_hosts > len(hosts))
-    if len(set(readers)) < len(readers) or not set(readers) <= set(hosts):
+    asked = len(readers) if reading_hosts is None or isinstance(reading_hosts, Sequence) else reading_hosts
+    if not asked or len(set(readers) & set(hosts)) < asked:
         raise ValueError(
-            f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a count up to "
-            f"{len(hosts)}, or some of those indices, each once."
+            f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a "
+            f"count up to {len(hosts)}, or some of those indices, each once."
         )
-    shards = [number for number, shard in enumerate(holders) if shard <= set(readers)]
+    chosen = set(readers)
+    shards = [number for number, shard in enumerate(holders) if shard <= chosen]
     if not shards:
         raise ValueError(
-            f"`reading_hosts` is {reading_hosts}, but all their rows are replicated on other hosts, which would "
-            f"have to read them too. Include all the hosts of one shard, such as {sorted(holders[0])}."
+            f"`reading_hosts` is {reading_hosts}, but all their rows are replicated on other hosts, which "
+            f"would have to read them too. Include all the hosts of one shard, such as {sorted(holders[0])}."
         )
     return shards

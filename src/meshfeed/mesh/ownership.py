@@ -1,6 +1,8 @@
 """How little of a pipeline a host must run to get its rows of each batch."""
 
 import logging
+import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -34,6 +36,13 @@ def own_rows(root: Step, rows: np.ndarray, *, talks: bool) -> Ownership | None:
     return Ownership(step, rows, tuple(feeds), ends_unseen and len(feeds) < step.feeds)
 
 
+def needs_votes(root: Step, rows_by_host: Iterable[np.ndarray]) -> bool:
+    """Whether some host cannot see where the data ends. Every host works out the same answer."""
+    if not root.streamed_by or root.endless:
+        return False
+    return any((own := own_rows(root, rows, talks=True)) and own.open_ended for rows in rows_by_host)
+
+
 def check_fixed_shapes(root: Step, layout: RowLayout, *, reading_hosts: bool) -> None:
     """Raise unless every batch has the layout's shape, with a mask wherever rows are padding."""
     if root.padded:
@@ -45,42 +54,41 @@ def check_fixed_shapes(root: Step, layout: RowLayout, *, reading_hosts: bool) ->
         )
     if layout.pads:
         raise ValueError(
-            f"A batch of {layout.shape[-1]} rows does not divide into {layout.shards} shards. Make the size a "
-            f"multiple of {layout.shards}, or pass `pad=True` to `batch` to add masked rows."
+            f"A batch of {layout.shape[-1]} rows does not divide into {layout.shards} shards. Make the size "
+            f"a multiple of {layout.shards}, or pass `pad=True` to `batch` to add masked rows."
         )
     if last and last.streamed_by and not last.endless and last.feeds > 1:
         raise ValueError(
-            f"The {last.feeds} feeds of this finite stream end at different steps. Pass `pad=True` to `batch` "
-            "to keep every row, or `feeds=1`."
+            f"The {last.feeds} feeds of this finite stream end at different steps. Pass `pad=True` to "
+            "`batch` to keep every row, or `feeds=1`."
         )
     if root.short_batches:
         raise ValueError(
-            "A sharded loader needs fixed shapes, but the last batch may be short. Pass `drop_remainder=True` "
-            "to `batch` to drop it, or `pad=True` to fill it with masked rows."
+            "A sharded loader needs fixed shapes, but the last batch may be short. Pass "
+            "`drop_remainder=True` to `batch` to drop it, or `pad=True` to fill it with masked rows."
         )
 
 
-def log_repeated_work(root: Step, own: Ownership | None, size: int, rows: int) -> None:
+def log_repeated_work(own: Ownership | None, size: int, rows: int, *, talks: bool) -> None:
     """Say once if this host computes much more than the `rows` that it needs of a batch of `size`."""
     if own is None:
-        computed, remedy = (
-            size,
-            "A step that sees whole batches makes every host build them; work on rows instead.",
-        )
-    elif isinstance(own.batch, Batch) and (own.batch.streamed_by or own.batch.chunked):
-        computed = len(own.feeds) * size // own.batch.feeds
-        remedy = (
-            f"Pass `feeds={size // np.gcd(size, rows)}` to `batch`; that changes the order, so keep it fixed."
-        )
-        if blocker := own.batch.one_feed_by:
-            remedy = f"`{blocker}` forces one feed; move it before the first `repeat`, `mix` or `filter`."
-        elif computed == size and own.batch.feeds > 1 and not own.batch.endless:
-            remedy = (
-                "Ranks run every feed of a finite stream to find its end; `cache` the rows to share them."
-            )
+        computed = size
+        remedy = "A step that sees whole batches makes every host build them; work on rows instead."
+    elif isinstance(batch := own.batch, Batch) and (batch.streamed_by or batch.chunked):
+        computed = len(own.feeds) * size // batch.feeds
+        remedy = _remedy(batch, size // math.gcd(size, rows), talks)
     else:
         return
     if rows and computed >= 1.5 * rows:
         logger.warning(
             "This host reads and computes %.3gx the rows that it needs. %s", computed / rows, remedy
         )
+
+
+def _remedy(batch: Batch, feeds: int, talks: bool) -> str:
+    if batch.one_feed_by:
+        return f"`{batch.one_feed_by}` forces one feed; move it before the first `repeat`, `mix` or `filter`."
+    if batch.streamed_by and not batch.endless and not talks:
+        return "It runs every feed of a finite stream to find the end; `cache` the rows to share them."
+    pad = " and `pad=True`" if not (batch.endless or batch.pad) else ""
+    return f"Pass `feeds={feeds}`{pad} to `batch`; that changes the order, so keep it fixed."

@@ -1,5 +1,6 @@
 """Turns a host's rows into global `jax.Array`s."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from meshfeed.core.errors import DataError
+from meshfeed.core.memory import allocate
 from meshfeed.core.stacking import map_leaves
 from meshfeed.core.views import is_numeric, show
 from meshfeed.mesh.dispatcher import Dispatcher, cut_to_rank
@@ -30,34 +32,13 @@ class DevicePlacement:
 
     def spec_of(self, batch: Any) -> Any:
         """The physical batch as `ShapeDtypeStruct`s, from a host batch with any number of rows."""
-        try:
-            shardings = jax.tree.broadcast(self.dispatcher.shardings, batch)
-        except ValueError as error:
-            raise ValueError(
-                f"`sharding` is a tree that does not match the batch, {jax.tree.structure(batch)}. Give it one "
-                "entry for each field, `row_mask` included, or pass a single sharding."
-            ) from error
-        return jax.tree.map_with_path(self._leaf_spec, batch, shardings)
+        return global_spec(batch, self.dispatcher.shardings, self._physical_shape)
 
-    def _leaf_spec(self, path: Any, leaf: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
-        array, name, lead = np.asarray(leaf), f"batch{keystr(path)}", self.layout.axis + 1
-        dtype = jax.dtypes.canonicalize_dtype(array.dtype) if is_numeric(array.dtype) else None
-        if dtype is None or (array.dtype.kind == "c" and dtype != array.dtype):
-            raise DataError(
-                f"{name} holds {show(array.flat[0]) if array.size else array.dtype}, which a device cannot hold "
-                "as it is. Convert it with `tokenize`, `decode_image` or `map`, or drop it with `select`."
-            )
-        shape = array.shape
-        if not self.whole or shape[:lead] == self.layout.shape:
-            shape = self.layout.physical_shape + shape[lead:]
-        sharding = cut_to_rank(sharding, len(shape))
-        try:
-            sharding.shard_shape(shape)
-        except ValueError as error:
-            raise ValueError(
-                f"{name} has the shape {shape}, which does not divide over {sharding}."
-            ) from error
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    def _physical_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        lead = self.layout.axis + 1
+        if self.whole and shape[:lead] != self.layout.shape:
+            return shape
+        return self.layout.physical_shape + shape[lead:]
 
     def place(self, batch: Any) -> Any:
         """The global batch. Its copies to the devices are under way when this returns."""
@@ -67,37 +48,60 @@ class DevicePlacement:
         if kind not in self._specs:
             self._specs[kind] = jax.tree.leaves_with_path(self._checked(self.spec_of(batch)))
         placed = [self._put(array, *entry) for array, entry in zip(arrays, self._specs[kind], strict=True)]
-        return structure.unflatten(placed)
+        return jax.tree.unflatten(structure, placed)
 
     def _checked(self, spec: Any) -> Any:
         allowed = self.expect([spec])
         if spec not in allowed:
-            found, wanted = _describe(spec), _describe(allowed[0])
-            name = next((name for name in found | wanted if found.get(name) != wanted.get(name)), "")
-            raise DataError(
-                f"Devices need the same shapes and types at every step, but batch{name} is "
-                f"{found.get(name, 'missing')} here and {wanted.get(name, 'missing')} in the loader's spec. "
-                "Use `pad`, `pack` or `bucket` for lengths, and `map` for one type."
+            raise shape_error(
+                spec, allowed[0], "Use `pad`, `pack` or `bucket` for lengths, and `map` for one type."
             )
         return spec
 
     def _put(self, array: np.ndarray, path: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
-        if array.dtype != spec.dtype:
-            array = _narrow(array, spec.dtype, path)
+        array = narrow(array, spec.dtype, path)
         if self.layout.pads:
             array = self.layout.pad(array, self._real)
-        if array.shape == spec.shape:
-            return jax.make_array_from_callback(
-                spec.shape, spec.sharding, array.__getitem__, dtype=spec.dtype
-            )
-        axis = self.layout.axis
+        return to_devices(array, spec, self.layout.axis, self._held)
 
-        def shard(index: Any) -> np.ndarray:
-            start, stop, _ = index[axis].indices(spec.shape[axis])
-            first = int(self._held.searchsorted(start))
-            return array[(*index[:axis], slice(first, first + stop - start), *index[axis + 1 :])]
 
-        return jax.make_array_from_callback(spec.shape, spec.sharding, shard, dtype=spec.dtype)
+def to_devices(array: np.ndarray, spec: jax.ShapeDtypeStruct, axis: int, held: np.ndarray) -> jax.Array:
+    """The global array, from one that is whole or has the ascending rows `held` along `axis`."""
+
+    def shard(index: Any) -> np.ndarray:
+        start, stop, _ = index[axis].indices(spec.shape[axis])
+        first = int(held.searchsorted(start))
+        return array[(*index[:axis], slice(first, first + stop - start), *index[axis + 1 :])]
+
+    callback = array.__getitem__ if array.shape == spec.shape else shard
+    return jax.make_array_from_callback(spec.shape, spec.sharding, callback, dtype=spec.dtype)
+
+
+def global_spec(
+    batch: Any, shardings: Any, global_shape: Callable[[tuple[int, ...]], tuple[int, ...]]
+) -> Any:
+    """What a tree of host arrays becomes on the devices."""
+
+    def leaf_spec(path: Any, leaf: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+        array = np.asarray(leaf)
+        dtype, shape = device_dtype(array, path), global_shape(array.shape)
+        sharding = cut_to_rank(sharding, len(shape))
+        try:
+            sharding.shard_shape(shape)
+        except ValueError as error:
+            raise ValueError(
+                f"batch{keystr(path)} has the shape {shape}, which does not divide over {sharding}."
+            ) from error
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    try:
+        by_field = jax.tree.broadcast(shardings, batch)
+    except ValueError as error:
+        raise ValueError(
+            f"`sharding` is a tree that does not match the batch, {jax.tree.structure(batch)}. Give it one "
+            "entry for each field, `row_mask` included, or pass a single sharding."
+        ) from error
+    return jax.tree.map_with_path(leaf_spec, batch, by_field)
 
 
 def host_spec(batch: Any, leading: tuple[int, ...]) -> Any:
@@ -107,16 +111,43 @@ def host_spec(batch: Any, leading: tuple[int, ...]) -> Any:
     )
 
 
-def _narrow(array: np.ndarray, dtype: np.dtype, path: Any) -> np.ndarray:
-    if dtype.kind in "iu" and array.size:
-        for value in (array.min(), array.max()):
-            if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-                raise DataError(
-                    f"batch{keystr(path)} holds {value}, which JAX would silently truncate to {dtype}. Turn on "
-                    "`jax_enable_x64`, split the value in two with `map`, or drop the field with `select`."
-                )
-    return array.astype(dtype)
+def device_dtype(array: np.ndarray, path: Any) -> np.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")) if is_numeric(array.dtype) else None
+    if dtype is None or (array.dtype.kind == "c" and dtype.itemsize < array.itemsize):
+        raise DataError(
+            f"batch{keystr(path)} holds {show(array.flat[0]) if array.size else array.dtype}, which a "
+            "device cannot hold as it is. Convert it with `tokenize`, `decode_image` or `map`, or drop it "
+            "with `select`."
+        )
+    return dtype
 
 
-def _describe(spec: Any) -> dict[str, str]:
-    return {keystr(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in jax.tree.leaves_with_path(spec)}
+def narrow(array: np.ndarray, dtype: np.dtype, path: Any) -> np.ndarray:
+    """The array in its `device_dtype`. Floats may lose precision; an integer that does not fit raises."""
+    if array.dtype == dtype:
+        return array
+    narrowed = allocate(array.shape, dtype)
+    np.copyto(narrowed, array, casting="unsafe")
+    if dtype.kind in "iu" and (changed := narrowed != array).any():
+        raise DataError(
+            f"batch{keystr(path)} holds {array[changed][0]}, which JAX would silently truncate to {dtype}. "
+            "Turn on `jax_enable_x64`, split the value in two with `map`, or drop the field with `select`."
+        )
+    return narrowed
+
+
+def describe(batch: Any) -> dict[str, str]:
+    """The type and shape of each array or `ShapeDtypeStruct` in a tree, by its name in messages."""
+    leaves = jax.tree.leaves_with_path(batch)
+    return {f"batch{keystr(path)}": f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
+
+
+def shape_error(batch: Any, spec: Any, remedy: str) -> DataError:
+    found, wanted = describe(batch), describe(spec)
+    name = next((name for name in found | wanted if found.get(name) != wanted.get(name)), None)
+    if name is None:
+        name, found, wanted = "batch", *({"batch": str(jax.tree.structure(tree))} for tree in (batch, spec))
+    return DataError(
+        f"Devices need the same shapes and types at every step, but {name} is {found.get(name, 'missing')} "
+        f"here and {wanted.get(name, 'missing')} in the loader's spec. {remedy}"
+    )

@@ -28,21 +28,29 @@ class Rank:
             )
 
 
-class RowLayout:
-    """Logical rows fill the `reading` shards in order, and the rest of the physical batch is padding."""
+def shard_rows(shards: Sequence[int], size: int) -> np.ndarray:
+    """The rows in some shards of `size` rows each."""
+    return np.add.outer(np.array(shards, np.int64) * size, np.arange(size)).reshape(-1)
 
-    def __init__(self, shape: tuple[int, ...], shards: int, reading: Sequence[int]) -> None:
+
+class RowLayout:
+    """Logical rows lie in order on the shards that read, and the rest of the physical batch is padding.
+
+    `reading` has those shards in runs, one for each host. A run gets its share of the rows, rounded up.
+    """
+
+    def __init__(self, shape: tuple[int, ...], shards: int, reading: Sequence[Sequence[int]]) -> None:
         self.shape, self.axis, self.shards = shape, len(shape) - 1, shards
-        self.shard_rows = -(-shape[-1] // len(reading))
+        size, readers = shape[-1], sum(map(len, reading))
+        self.shard_rows = -(-size // readers)
         self.physical_shape = (*shape[:-1], shards * self.shard_rows)
-        self.places = self.rows_of(reading)[: shape[-1]]  # the physical row of each logical row
+        shares = [self.rows_of(run)[: -(-size * len(run) // readers)] for run in reading]
+        self.places = np.concatenate(shares)[:size]  # the physical row of each logical row
         self.pads = self.physical_shape != shape
 
     def rows_of(self, shards: Sequence[int]) -> np.ndarray:
         """The physical rows of some shards."""
-        return (np.array(shards, np.int64)[:, None] * self.shard_rows + np.arange(self.shard_rows)).reshape(
-            -1
-        )
+        return shard_rows(shards, self.shard_rows)
 
     def logical_rows(self, physical: np.ndarray) -> np.ndarray:
         """The logical rows that lie among some physical rows."""
@@ -63,7 +71,7 @@ class RankPlacement:
     """Gives one rank its rows."""
 
     def __init__(self, rank: Rank, shape: tuple[int, ...]) -> None:
-        self.rank, self.layout = rank, RowLayout(shape, rank.count, range(rank.count))
+        self.rank, self.layout = rank, RowLayout(shape, rank.count, [range(rank.count)])
         self.rows = self.layout.rows_of([rank.index])
         self._real = self.layout.real(self.rows)
         self._all_real = self.layout.real(np.arange(self.layout.physical_shape[-1]))
@@ -72,9 +80,9 @@ class RankPlacement:
         """`batch` holds this rank's logical rows or, if `whole`, everyone's."""
         if whole:
             return map_leaves(self._cut, batch)
-        return (
-            map_leaves(lambda leaf: self.layout.pad(leaf, self._real), batch) if self.layout.pads else batch
-        )
+        if self.layout.pads:
+            return map_leaves(lambda leaf: self.layout.pad(leaf, self._real), batch)
+        return batch
 
     def _cut(self, leaf: Any) -> Any:
         leaf, axis = self.layout.pad(leaf, self._all_real), self.layout.axis
@@ -85,7 +93,6 @@ class RankPlacement:
             raise ValueError(
                 f"A field of the batch has {size} rows, which {self.rank.count} ranks cannot share."
             )
-        rows = slice(
-            self.rank.index * size // self.rank.count, (self.rank.index + 1) * size // self.rank.count
-        )
+        share = size // self.rank.count
+        rows = slice(self.rank.index * share, (self.rank.index + 1) * share)
         return leaf[(slice(None),) * axis + (rows,)] if axis else leaf[rows]

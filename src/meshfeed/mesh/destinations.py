@@ -1,0 +1,114 @@
+"""Where a dataset's batches go: whole to the caller, to one rank, or to devices."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meshfeed.core.driver import Driver
+from meshfeed.core.jobs import Ownership
+from meshfeed.core.spans import Cursor
+from meshfeed.core.step import Step
+from meshfeed.iterator import Delivery, open_pipeline
+from meshfeed.mesh.lockstep import Team
+from meshfeed.mesh.ownership import check_fixed_shapes, log_repeated_work, needs_votes, own_rows
+from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
+from meshfeed.mesh.samples import batch_shape, sample_batches, steps_from_bucket
+
+if TYPE_CHECKING:
+    from meshfeed.mesh.dispatcher import Dispatcher
+
+
+class Whole:
+    """Whole NumPy batches."""
+
+    own: Ownership | None = None
+    team: Team | None = None
+    dispatcher: "Dispatcher | None" = None
+
+    def __init__(self, root: Step) -> None:
+        self.root = root
+
+    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
+        return open_pipeline(driver, self.root, cursor)
+
+    @cached_property
+    def specs(self) -> list[Any]:
+        from meshfeed.mesh.placement import host_spec
+
+        return [host_spec(batch, ()) for batch in sample_batches(self.root, None)]
+
+    def _claim(self, layout: RowLayout, physical_rows: np.ndarray, *, talks: bool) -> None:
+        rows = layout.logical_rows(physical_rows)
+        self.own = own_rows(self.root, rows, talks=talks)
+        log_repeated_work(self.own, layout.shape[-1], len(rows), talks=talks)
+
+
+class ToRank(Whole):
+    """One rank's rows, as NumPy."""
+
+    def __init__(self, root: Step, rank: Rank) -> None:
+        super().__init__(root)
+        self._ranks = RankPlacement(rank, batch_shape(root))
+        check_fixed_shapes(root, self._ranks.layout, reading_hosts=False)
+        self._claim(self._ranks.layout, self._ranks.rows, talks=False)
+        self._place = partial(self._ranks.place, whole=self.own is None)
+
+    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
+        for delivery in super().deliveries(driver, cursor):
+            yield delivery._replace(items=list(map(self._place, delivery.items)))
+
+    @cached_property
+    def specs(self) -> list[Any]:
+        from meshfeed.mesh.placement import host_spec
+
+        samples = sample_batches(self.root, self.own)
+        if self.own is None:
+            return [host_spec(self._place(batch), ()) for batch in samples]
+        return [
+            host_spec(batch, (*self._ranks.layout.shape[:-1], len(self._ranks.rows))) for batch in samples
+        ]
+
+
+class ToDevices(Whole):
+    """Global `jax.Array`s."""
+
+    def __init__(self, root: Step, sharding: Any, reading_hosts: int | Sequence[int] | None) -> None:
+        from meshfeed.mesh.dispatcher import Dispatcher, summarize
+        from meshfeed.mesh.exchange import Exchange
+        from meshfeed.mesh.placement import DevicePlacement, describe
+
+        super().__init__(root)
+        self.dispatcher = dispatcher = Dispatcher(batch_shape(root), sharding, reading_hosts=reading_hosts)
+        layout, exchange = dispatcher.layout, Exchange(dispatcher.shardings)
+        check_fixed_shapes(root, layout, reading_hosts=reading_hosts is not None)
+        self._claim(layout, dispatcher.rows_on(), talks=exchange.shared)
+        self._devices = DevicePlacement(dispatcher, whole=self.own is None)
+        if exchange.shared:
+            votes = needs_votes(root, (layout.logical_rows(dispatcher.rows_on(h)) for h in exchange.hosts))
+            entry = summarize(dispatcher.shardings) | {"reading_hosts": _runs(dispatcher.reading_hosts)}
+            self.team = Team(exchange, entry, describe, votes)
+
+    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
+        """One batch at a time, so that only `prefetch` batches take up device memory."""
+        for delivery in super().deliveries(driver, cursor):
+            if steps_from_bucket(self.root):
+                self._devices.expect(self.specs)
+            for number, batch in enumerate(delivery.items):
+                # A host that cannot see the end of an empty dataset gets None, and never hands it out.
+                placed = None if batch is None else self._devices.place(batch)
+                yield Delivery([placed], partial(_shifted, delivery.cursor, number), delivery.origin[number:])
+
+    @cached_property
+    def specs(self) -> list[Any]:
+        return self._devices.expect(list(map(self._devices.spec_of, sample_batches(self.root, self.own))))
+
+
+def _shifted(cursor: Callable[[int], Cursor], by: int, item: int) -> Cursor:
+    return cursor(by + item)
+
+
+def _runs(hosts: list[int]) -> Any:
+    """A count for the first hosts, so that a large cluster's message stays short."""
+    return len(hosts) if hosts == list(range(len(hosts))) else hosts

@@ -1,0 +1,105 @@
+"""Small messages between the hosts of a sharding, carried by an all-gather on its devices."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+TIMEOUT_SECONDS = 1800
+_LENGTH_BYTES, _SHORT_BYTES, _ERROR_CHARACTERS = 8, 64, 2000
+
+
+class Exchange:
+    """The hosts that have a device in a tree of shardings. All must make the same calls, in one order."""
+
+    def __init__(self, shardings: Any) -> None:
+        # Every device takes part, so that the collective is ordered with the training step's on each.
+        devices = {device for sharding in jax.tree.leaves(shardings) for device in sharding.device_set}
+        self._devices = tuple(sorted(devices, key=lambda device: (device.process_index, device.id)))
+        self._rows = {device.process_index: row for row, device in enumerate(self._devices)}
+        self.hosts = list(self._rows)
+        self.shared = len(self.hosts) > 1 and jax.process_index() in self._rows
+        self._timeout = _timeout()
+
+    def gather(self, purpose: str, compute: Callable[[], Any]) -> dict[int, Any]:
+        """Each host's `compute()`, which is JSON, by process index. If one raises, they all do."""
+        if not self.shared:
+            return {jax.process_index(): compute()}
+        try:
+            message = _encode(purpose, compute(), None)
+        except Exception as error:
+            text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+            try:
+                self._all_gather(purpose, _encode(purpose, None, text[:_ERROR_CHARACTERS]))
+            except Exception as unsent:
+                error.add_note(f"meshfeed: the other hosts were not told. {unsent}")
+            raise
+        replies = dict(zip(self.hosts, map(json.loads, self._all_gather(purpose, message)), strict=True))
+        for host, (other_purpose, _, failure) in replies.items():
+            if failure:
+                raise RuntimeError(f"The loader on host {host} failed in {other_purpose}. {failure}")
+            if other_purpose != purpose:
+                raise RuntimeError(
+                    f"Host {jax.process_index()} is in {purpose} while host {host} is in {other_purpose}. "
+                    "All hosts must call `next` and `get_state(all_hosts=True)` in the same order."
+                )
+        return {host: value for host, (_, value, _) in replies.items()}
+
+    def _all_gather(self, purpose: str, message: bytes) -> list[bytes]:
+        framed = len(message).to_bytes(_LENGTH_BYTES, "little") + message
+        rows = self._round(purpose, framed, _SHORT_BYTES)
+        ends = [_LENGTH_BYTES + int.from_bytes(row[:_LENGTH_BYTES], "little") for row in rows]
+        if max(ends) > _SHORT_BYTES:  # a few widths, since each one compiles
+            rows = self._round(purpose, framed, max(2048, 1 << (max(ends) - 1).bit_length()))
+        return [row[_LENGTH_BYTES:end] for row, end in zip(rows, ends, strict=True)]
+
+    def _round(self, purpose: str, data: bytes, width: int) -> list[bytes]:
+        mesh, split, replicate = _collective(self._devices)
+        row = np.frombuffer(data[:width].ljust(width), np.int32)[None]
+        with jax.set_mesh(mesh):  # the caller's mesh may have other devices
+            ours = jax.make_array_from_callback((mesh.size, row.size), split, lambda _: row)
+            gathered: Any = replicate(ours).addressable_data(0)
+        began = time.monotonic()
+        while not gathered.is_ready():  # a blocking wait would have no deadline, and would ignore Ctrl-C
+            if (waited := time.monotonic() - began) > self._timeout:
+                raise TimeoutError(
+                    f"Host {jax.process_index()} waited {self._timeout:g} s for the other hosts in "
+                    f"{purpose}. One has failed, or does not make this call; see their logs. If one is only "
+                    "slow, raise MESHFEED_HOST_TIMEOUT."
+                )
+            time.sleep(min(waited / 8, 0.001))
+        rows = jax.device_get(gathered)
+        return [rows[row].tobytes() for row in self._rows.values()]
+
+
+@cache
+def _collective(devices: tuple[Any, ...]) -> tuple[Mesh, NamedSharding, Callable[[jax.Array], jax.Array]]:
+    mesh = Mesh(np.array(devices), ("meshfeed",))
+
+    def meshfeed_exchange(rows: jax.Array) -> jax.Array:
+        return rows
+
+    replicate = jax.jit(meshfeed_exchange, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return mesh, NamedSharding(mesh, PartitionSpec("meshfeed")), replicate
+
+
+def _encode(*fields: Any) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def _timeout() -> float:
+    given = os.environ.get("MESHFEED_HOST_TIMEOUT", str(TIMEOUT_SECONDS))
+    try:
+        seconds = float(given)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise ValueError(f"MESHFEED_HOST_TIMEOUT must be a positive number of seconds, but is {given!r}.")
+    return seconds
