@@ -128,7 +128,7 @@ def test_a_state_follows_moved_files_but_not_changed_ones(tmp_path):
     moved = iter(mf.read(tmp_path / "b"))
     moved.set_state(batches.get_state())
     assert next(moved) == {"id": 3}
-    with pytest.raises(mf.StateError, match="rows=10.*rows=11"):
+    with pytest.raises(mf.StateError, match=r"rows=10.*rows=11"):
         iter(mf.read(tmp_path / "c")).set_state(batches.get_state())
 
 

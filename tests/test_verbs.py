@@ -133,7 +133,7 @@ def test_rows_with_differing_fields_do_not_depend_on_their_block(rows):
 
 
 def test_zip():
-    assert list(mf.zip({"a": mf.range(2), "b": mf.source("xy".split())[:1].repeat(2)})) == [
+    assert list(mf.zip({"a": mf.range(2), "b": mf.source(["xy"])[:1].repeat(2)})) == [
         {"a": 0, "b": "xy"},
         {"a": 1, "b": "xy"},
     ]

@@ -9,6 +9,7 @@ import numpy as np
 from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, Text
 from meshfeed.core.errors import DataError
 from meshfeed.core.kernels import read_only
+from meshfeed.core.stored import Views
 from meshfeed.core.views import as_bytes, show
 from meshfeed.image import pillow
 from meshfeed.image.images import TRUNCATED, BadImage, Images, Pixels, too_large
@@ -21,6 +22,9 @@ GROUP_BYTES = 16 << 20  # of images that Pillow has decoded at full size, and th
 
 def gather(column: Column, channels: int, failures: dict[int, str]) -> Iterator[Images]:
     """Every row is in one group, or has an entry in `failures`."""
+    if isinstance(column, Views):  # read in place: `rows` would copy them
+        yield from _from_objects(column.values, channels, failures)
+        return
     column = column.resolve()
     if isinstance(column, Struct) and _is_binary(inner := column.fields.get("bytes", column).resolve()):
         column = inner

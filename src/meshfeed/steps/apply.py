@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from meshfeed.core.block import KEY, TICKET, Block
+from meshfeed.core.block import KEY, RECORD, TICKET, Block
 from meshfeed.core.driver import Ahead, Driver
 from meshfeed.core.hashing import combine, key_for
 from meshfeed.core.jobs import Work, find_failure, is_blamed
@@ -49,6 +49,7 @@ class Apply(Step):
         return self.transform(self.parents[0].read(request), request.work)
 
     def transform(self, block: Block, work: Work) -> Block:
+        work.begin(self, block.origin[:, RECORD])
         since, call = time.perf_counter(), _Call(self, work)
         try:
             return work.made(self, self.action.apply(block, call), since)

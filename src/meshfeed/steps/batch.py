@@ -15,7 +15,7 @@ from meshfeed.core.columns import Column, Objects, offsets_of
 from meshfeed.core.driver import Ahead, Driver, Pace
 from meshfeed.core.errors import whole_number
 from meshfeed.core.hashing import combine, key_for
-from meshfeed.core.jobs import Job, Work, execute
+from meshfeed.core.jobs import Job, Run, Work, execute
 from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
 from meshfeed.core.spans import Cursor, Reader, Span, Trail
@@ -112,7 +112,7 @@ class Batch(Step):
         since, work = time.perf_counter(), request.work
         counts, masks = valid.sum(1), valid.reshape(len(valid), *deal.shape)
         try:
-            first_row = partial(self._first_row, work, deal.scope)
+            first_row = partial(self._first_row, work.run, deal.scope)
             if self.stacks:
                 data = collate(rows.data, masks, pad=self.pad, first_row=first_row)
             else:
@@ -129,11 +129,11 @@ class Batch(Step):
         work.run.trace(batches, lambda batch: rows.origin[bounds[batch] : bounds[batch + 1]])
         return work.made(self, batches, since)
 
-    def _first_row(self, work: Work, scope: Scope) -> Column:
-        notes = work.run.notes[self]
+    def _first_row(self, run: Run, scope: Scope) -> Column:
+        notes = run.notes[self]
         if "first row" not in notes:
             notes["first row"] = first_row_of(
-                work.run, self.parents[0], Scope(source=scope.source, dealt=True)
+                run, self.parents[0], Scope(source=scope.source, dealt=True)
             ).data
         return notes["first row"]
 
@@ -228,6 +228,8 @@ class Batch(Step):
             if not (last or outcome.error):
                 continue
             rows, blocks = join_blocks(blocks), []
+            if not (len(rows) or outcome.error or len(self._first_row(driver.run, scope))):
+                return  # the dataset has no row at all, so there is nothing to shape padding after
             bounds = offsets_of(group.valid.sum(1))
             if complete := int(bounds.searchsorted(len(rows), "right")) - 1:
                 cut = execute(driver.run, CutJob(self, scope, group, rows, bounds, complete))

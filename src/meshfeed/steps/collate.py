@@ -29,8 +29,7 @@ def collate(rows: Column, valid: np.ndarray, *, pad: bool, first_row: Callable[[
             return Struct({**batches.fields, ROW_MASK: Dense(valid)})
     one_by_one = []
     for part, mask in split(rows, valid):
-        part = part if len(part) else first_row()
-        one_by_one.append(finish(stack(part), mask, pad=pad) if len(part) else None)
+        one_by_one.append(finish(stack(part if len(part) else first_row()), mask, pad=pad))
     return Objects(one_by_one)
 
 

@@ -33,14 +33,15 @@ class Read(Step):
 
     def rows_at(self, request: Request) -> Block:
         since, records = time.perf_counter(), request.positions
+        numbered = records + (request.scope.source << RECORD_BITS)
+        request.work.begin(self, numbered)
         try:
             data = self._from_chunks(request) if self.chunked else self.source.read(records)
         except Exception as error:
             if len(records) == 1:
                 error.add_note(f"meshfeed: raised while reading {self.source.locate(int(records[0]))}.")
             raise
-        records = records + (request.scope.source << RECORD_BITS)
-        return request.work.made(self, new_block(data, combine(request.epochs, records), records), since)
+        return request.work.made(self, new_block(data, combine(request.epochs, numbered), numbered), since)
 
     def _from_chunks(self, request: Request) -> Column:
         assert self.source.chunks is not None
