@@ -1,0 +1,103 @@
+"""What must hold as inputs, mixes and step counts grow.
+
+    python benchmarks/scale.py INPUTS [CHECK ...]
+
+INPUTS is the yardstick's folder. Each check runs in a fresh process, and memory is its anonymous memory.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
+
+from measure import private_megabytes
+
+import meshfeed as mf
+
+
+def report(name, batches, seconds=6, **options):
+    start, peak = time.perf_counter(), 0
+    with iter(mf.Loader(batches, **options)) as items:
+        next(items)
+        first = time.perf_counter() - start
+        for span in (seconds / 2, seconds):
+            start, tokens, steps = time.perf_counter(), 0, 0
+            while (elapsed := time.perf_counter() - start) < span:
+                tokens, steps = tokens + np.count_nonzero(next(items)["tokens"]), steps + 1
+                peak = max(peak, private_megabytes()) if steps % 64 == 0 else peak
+        spilled = items.stats()["spilled_bytes"] >> 20
+    print(
+        f"{name:34}{tokens / elapsed / 1e6:8.1f}M tokens/s, first batch {first:.1f} s, {peak:,.0f} MiB + {spilled} spilled"
+    )
+
+
+def text(inputs, copies=1, seed=0, tokenizer="bpe.json"):
+    """Listing the files again makes new chunks, so nothing is shared between the copies."""
+    files = sorted((inputs / "text").iterdir()) * copies
+    return mf.read(files).shuffle(seed).repeat().tokenize(inputs / tokenizer)
+
+
+def packed(documents):
+    return documents.pack(2048).batch(32)
+
+
+def mixed(inputs, parts):
+    return packed(mf.mix([text(inputs, seed=seed) for seed in range(parts)], by="tokens"))
+
+
+def many_tokens(inputs):
+    report("tokens, 10 times the input", packed(mf.read([inputs / "tokens.idx"] * 10).shuffle().repeat()))
+
+
+def restoring(inputs):
+    with tempfile.TemporaryDirectory() as folder:
+        np.lib.format.open_memmap(f"{folder}/rows.npy", "w+", np.int32, (10**9, 2))  # a sparse file
+        start = time.perf_counter()
+        billion = mf.read(f"{folder}/rows.npy").shuffle().repeat().batch(256)
+        print(f"a billion rows: built in {time.perf_counter() - start:.3f} s")
+        for name, batches in {
+            "a billion rows": billion,
+            "tokens": packed(mf.read(inputs / "tokens.idx").shuffle().repeat()),
+        }.items():
+            for step in (10, 100_000):
+                with iter(mf.Loader(batches)) as items:
+                    items.skip(step)
+                    state, times = items.get_state(), []
+                for _ in range(5):
+                    start = time.perf_counter()
+                    with iter(mf.Loader(batches)) as items:
+                        items.set_state(state)
+                        next(items)
+                        times.append(time.perf_counter() - start)
+                print(f"{name}: first batch after restoring step {step:,} in {np.median(times) * 1e3:.1f} ms")
+
+
+CHECKS = {
+    "one": lambda inputs: report("bpe", packed(text(inputs))),
+    "ten": lambda inputs: report("bpe, 10 times the input", packed(text(inputs, 10))),
+    "hundred": lambda inputs: report("bpe, 100 times the input", packed(text(inputs, 100))),
+    "unigram": lambda inputs: report(
+        "unigram, 10 times the input", packed(text(inputs, 10, 0, "unigram.model"))
+    ),
+    "tokens": many_tokens,
+    "mix8": lambda inputs: report("bpe, token mix of 8 parts", mixed(inputs, 8)),
+    "mix100": lambda inputs: report("bpe, token mix of 100 parts", mixed(inputs, 100)),
+    "restore": restoring,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("inputs", type=Path)
+    parser.add_argument("checks", nargs="*", default=list(CHECKS))
+    args = parser.parse_args()
+    if len(args.checks) == 1:
+        CHECKS[args.checks[0]](args.inputs)
+    else:
+        for check in args.checks:
+            subprocess.run([sys.executable, __file__, args.inputs, check], check=True)
