@@ -93,6 +93,11 @@ def test_every_common_character_splits_as_in_the_library(tmp_path):
     )
 
 
+def test_a_text_is_not_affected_by_the_next_one(gpt2):
+    texts = [text for size in range(130) for text in ("a" * size + "   ", "fox")]  # every place in a vector
+    assert_agrees(gpt2, models.library_encoder(GPT2), texts)
+
+
 def test_a_word_left_to_the_library_is_not_remembered(gpt2):
     texts = ["'ſ, x", "'ſ,", "a'\u0378,", "'\u0378,"]
     for text in texts:

@@ -4,11 +4,11 @@ import numpy as np
 
 from meshfeed.core.columns import Ragged, Text
 from meshfeed.core.kernels import kernel
-from meshfeed.text.tokenizers import patterns
+from meshfeed.text.tokenizers import cuts, patterns
 from meshfeed.text.tokenizers.intmap import MISSING, build_map, get
 from meshfeed.text.tokenizers.memo import Memo, hash_word, padded, same_word
 
-LONGEST_PIECE = 2048  # merging here is quadratic, and the libraries' is not
+LONGEST_PIECE = 1024  # merging here is quadratic, and the libraries' is not
 
 
 class BytePairs:
@@ -35,7 +35,9 @@ class BytePairs:
         by_hash = build_map(_hashes(spellings, bounds), np.arange(len(bounds) - 1))
         self._whole = by_hash, spellings, bounds, ids
         # The other families keep a line break with the punctuation before it.
-        self._memo = Memo(cut_at_newlines=rules.family == patterns.LIKE_GPT2)
+        newlines = cuts.AT_NEWLINES if rules.family == patterns.LIKE_GPT2 else 0
+        last_spaces = 0 if rules.keeps_last_run else cuts.AT_LAST_SPACES
+        self._memo = Memo(newlines | last_spaces | cuts.AT_PUNCTUATION)
 
     def __call__(self, texts: Text) -> tuple[Ragged, np.ndarray]:
         return self._memo.encode(self._split, texts)

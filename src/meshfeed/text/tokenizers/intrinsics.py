@@ -12,8 +12,9 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a kernel. A real call would pass, and count references to, each array for every word."""
-    return numba.njit(forceinline=True, error_model="numpy")(function)
+    """A part of a kernel that allocates nothing, so it need not count references to arrays for every word."""
+    options: dict[str, Any] = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+    return numba.njit(**options)(function)
 
 
 def _memory_operation(kind: ir.Type, result: Any, emit: Callable[[Any, Any, Any], Any]) -> Any:

@@ -183,7 +183,7 @@ def _read_hub(model: str, file: str) -> bytes | None:
         # A file that is merely out of reach must not count as absent: EOS or the template could change.
         cached = functools.partial(huggingface_hub.try_to_load_from_cache, model)
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        is_final = constants.HF_HUB_OFFLINE or status in (403, 404)  # mirrors answer so for absent files
+        is_final = constants.HF_HUB_OFFLINE or status == 404  # mirrors answer so for absent files
         if cached(file) is not None or (is_final and any(map(cached, MODEL_FILES))):
             return None
         raise FileNotFoundError(

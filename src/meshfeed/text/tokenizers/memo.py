@@ -1,8 +1,7 @@
 """A bounded memory of words and their ids, in front of any engine that treats words independently.
 
-A word starts at each space that follows a character other than whitespace, so it carries the whitespace
-before it. All threads share one table. Entries are only ever added, by one thread at a time, so readers
-need no lock. A full table is replaced by an empty one.
+All threads share one table. Entries are only ever added, by one thread at a time, so readers need no lock.
+A full table is replaced by an empty one.
 """
 
 import threading
@@ -13,9 +12,9 @@ from meshfeed.core.columns import Ragged, Text, offsets_of
 from meshfeed.core.kernels import copy_runs, kernel
 from meshfeed.core.memory import allocate
 from meshfeed.text.tokenizers.base import Engine
+from meshfeed.text.tokenizers.cuts import word_starts
 from meshfeed.text.tokenizers.intrinsics import (
     acquire,
-    below,
     copy_64,
     count_ones,
     inlined,
@@ -39,6 +38,7 @@ BATCH = 256  # words whose cache misses overlap
 # A slot holds, from its low bits up: the record's place in units of 4 bytes, the number of ids, and a
 # tag made of the word's length and part of its hash. A record holds the word's bytes, then its ids.
 COUNT_SHIFT, TAG_SHIFT, HASH_SHIFT = 26, 36, 44
+TOP_BIT = -(1 << 63)
 HEAD_MASKS = np.array([[255 * (i < n) for i in range(24)] for n in range(25)], np.uint8).view("<i8")
 
 
@@ -51,10 +51,10 @@ class _Table:
 
 
 class Memo:
-    """With `cut_at_newlines`, a line feed starts a word just as a space does."""
+    """`further_cuts` combines flags of the `cuts` module."""
 
-    def __init__(self, *, cut_at_newlines: bool) -> None:
-        self._newline = ord("\n" if cut_at_newlines else " ")
+    def __init__(self, further_cuts: int = 0) -> None:
+        self._further_cuts = further_cuts
         self._table, self._writing = _Table(FIRST_SLOTS), threading.Lock()
 
     def encode(self, resolve: Engine, texts: Text) -> tuple[Ragged, np.ndarray]:
@@ -67,7 +67,7 @@ class Memo:
         while row < len(bounds):
             table, first_row = self._table, row
             buffers = table.slots, table.records, known, offsets, gaps
-            at, row, written, missing = _look_up(text, bounds, at, row, self._newline, *buffers)
+            at, row, written, missing = _look_up(text, bounds, at, row, self._further_cuts, *buffers)
             new = self._learn(resolve, text, gaps[:missing])
             ids = allocate((written + int(new[2].sum()) + MARGIN,), np.int32)
             _splice(known[:written], gaps[:missing], *new, ids, total, offsets[:row], first_row, left)
@@ -129,17 +129,6 @@ def same_word(text: np.ndarray, start: int, other: np.ndarray, place: int, lengt
 
 
 @inlined
-def _word_starts(text: np.ndarray, at: int, newline: int) -> int:
-    """A bit for each of the next 64 bytes that starts a word."""
-    spaces = below(text, at, 0x21) & ~below(text, at, 0x20)
-    spaces |= below(text, at, newline + 1) & ~below(text, at, newline)
-    # All whitespace beyond ASCII starts with the byte C2, E1, E2 or E3.
-    after_space = below(text, at - 1, 0x21) | (below(text, at - 2, 0xC3) & ~below(text, at - 2, 0xC2))
-    after_space |= below(text, at - 3, 0xE4) & ~below(text, at - 3, 0xE1)
-    return spaces & ~after_space
-
-
-@inlined
 def _find(slots: np.ndarray, bits: int, length: int) -> tuple[int, int, int]:
     """A word's tag, and the place and contents of the first slot that is empty or has that tag."""
     tag, last = (bits >> HASH_SHIFT << 8) | (length & 255), 8 * len(slots) - 8
@@ -157,7 +146,7 @@ def _look_up(
     bounds: np.ndarray,
     at: int,
     row: int,
-    newline: int,
+    further_cuts: int,
     slots: np.ndarray,
     records: np.ndarray,
     ids: np.ndarray,
@@ -171,10 +160,14 @@ def _look_up(
     while cuts[0] < end and written < ROUND_IDS and missing < ROUND_GAPS and missing_bytes < ROUND_GAP_BYTES:
         count = 0
         while at <= end and count < BATCH:
-            bits = _word_starts(text, at, newline)
+            bits = 0
             while next_row < len(bounds) and bounds[next_row] < at + 64:
                 bits |= 1 << (bounds[next_row] - at)
                 next_row += 1
+            last_bytes = (bits >> 1) & ~TOP_BIT
+            if next_row < len(bounds) and bounds[next_row] == at + 64:
+                last_bytes |= TOP_BIT
+            bits |= word_starts(text, at, further_cuts, last_bytes)
             bits &= -2 if at == cuts[0] else -1
             total = count + count_ones(bits)
             while count < total:  # twelve at a time, needed or not, is a branch that predicts well

@@ -1,7 +1,7 @@
 """The well-known split patterns of byte-level BPE, and one kernel that matches them without a regex engine.
 
-No match of these patterns holds a space after another character, and none looks behind, so they split a
-text just as they split its words one by one.
+No match of these patterns crosses one of the memo's cuts, and none looks behind, so they split a text just
+as they split its words one by one.
 """
 
 import functools

@@ -11,7 +11,7 @@ import sentencepiece
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
 from meshfeed.text.tokenizers import words
-from meshfeed.text.tokenizers.base import Engine, Tokenizer
+from meshfeed.text.tokenizers.base import Engine, Tokenizer, as_ids
 from meshfeed.text.tokenizers.charsmap import CharsMap
 from meshfeed.text.tokenizers.unigram import Unigram
 
@@ -72,6 +72,8 @@ class SentencePiece(Tokenizer):
 
 
 def _encode(library: Any, texts: Text) -> Ragged:
+    if texts.lengths.sum() < 100 * len(texts):  # for words, a list costs less than an array
+        return as_ids(library.encode(texts.rows(), num_threads=1))
     rows = library.encode(texts.rows(), return_type="numpy", num_threads=1)
     offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
     return Ragged.from_offsets(np.concatenate([np.empty(0, np.int32), *rows]), offsets)

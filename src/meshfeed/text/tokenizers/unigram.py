@@ -15,13 +15,14 @@ import numpy as np
 from meshfeed.core.columns import Ragged, Text, offsets_of
 from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
+from meshfeed.text.tokenizers import cuts
 from meshfeed.text.tokenizers.charsmap import SPACE, CharsMap
-from meshfeed.text.tokenizers.intmap import MISSING, empty_map, get, place_of
+from meshfeed.text.tokenizers.intmap import MISSING, build_map, empty_map, get, place_of
 from meshfeed.text.tokenizers.intrinsics import inlined
 from meshfeed.text.tokenizers.memo import Memo
 
 RESET_SCORE = 100_000  # past this, the library starts again from zero
-LONGEST_CERTAIN_WORD = 128
+LONGEST_CERTAIN_WORD = 64
 
 
 class Model(NamedTuple):
@@ -31,6 +32,7 @@ class Model(NamedTuple):
     bounds: np.ndarray
     byte_ids: np.ndarray  # empty without byte fallback
     unknown_id: int
+    longest: int  # piece, in code points
     worst: float  # no score is larger in magnitude
 
 
@@ -51,8 +53,11 @@ class Unigram:
         bounds = offsets_of(np.fromiter(map(len, pieces), np.int64))
         trie, worst = empty_map(len(points)), float(np.abs(scores).max())
         _fill_trie(trie, points, bounds)
-        self._model = Model(trie, scores, points, bounds, np.array(byte_ids, np.int64), unknown_id, worst)
-        self._charsmap, self._memo = charsmap, Memo(cut_at_newlines=charsmap.parts_words("\n"))
+        trie = build_map(*trie.reshape(-1, 2)[trie[::2] != MISSING].T)  # smaller, since pieces share nodes
+        fallback, longest = np.array(byte_ids, np.int64), max(map(len, pieces))
+        self._model = Model(trie, scores, points, bounds, fallback, unknown_id, longest, worst)
+        self._charsmap = charsmap
+        self._memo = Memo(cuts.AT_LAST_SPACES | (cuts.AT_NEWLINES if charsmap.parts_words("\n") else 0))
 
     def __call__(self, texts: Text) -> tuple[Ragged, np.ndarray]:
         ids, left = self._memo.encode(self._resolve, texts)
@@ -89,7 +94,7 @@ def _search(word: np.ndarray, score: np.float32, model: Model) -> tuple[np.ndarr
     for start in range(size):
         score = sums[start, 0]
         if abs(score) > RESET_SCORE:
-            for at in range(start, size + 1):
+            for at in range(start, min(size, start + model.longest) + 1):
                 sums[at, 0] -= score
             score = np.float32(0)
         node = 0
@@ -120,10 +125,13 @@ def _encode_words(points: np.ndarray, bounds: np.ndarray, model: Model) -> tuple
         start = bounds[row]
         for stop in range(start + 1, bounds[row + 1] + 1):
             if stop == bounds[row + 1] or points[stop] == SPACE:
-                ids, _, lead = _search(points[start:stop], np.float32(0), model)
-                # Each of up to `size` sums on two rival paths is off by at most 2**-24 of its value.
                 size = stop - start
-                limit = lead * 2**23 / size - 2 * size * model.worst if size <= LONGEST_CERTAIN_WORD else 0.0
+                if size <= LONGEST_CERTAIN_WORD:
+                    ids, _, lead = _search(points[start:stop], np.float32(0), model)
+                    # Each of up to `size` sums on two rival paths is off by at most 2**-24 of its value.
+                    limit = lead * 2**23 / size - 2 * size * model.worst
+                else:  # only spelled out, for the second pass to search
+                    ids, limit = points[start:stop] + np.int32(len(model.scores) - 1), 0.0
                 if limit <= RESET_SCORE:
                     out[written] = -1 - int(max(limit, 0.0))
                     written += 1
@@ -175,7 +183,7 @@ def _opens_word(id: int, model: Model) -> bool:
     return id < 0 or (id < len(model.scores) - 1 and model.points[model.bounds[id]] == SPACE)
 
 
-@inlined
+@kernel
 def _spell_word(ids: np.ndarray, start: int, end: int, model: Model) -> tuple[np.ndarray, int]:
     """The code points of the word whose ids begin at `start`, and where the next word begins."""
     stop, size, length = start, len(model.scores) - 1, 0

@@ -14,7 +14,7 @@ MOST_SPANNING_PIECES = 64
 
 def word_by_word(encode: Callable[[Text], Ragged]) -> Engine:
     """For a tokenizer whose ids for a text are those of its words, each with the whitespace before it."""
-    memo = Memo(cut_at_newlines=False)
+    memo = Memo()
     return lambda texts: memo.encode(lambda words: (encode(words), np.zeros(0, np.int64)), texts)
 
 
