@@ -1,0 +1,6 @@
+"""`python -m meshfeed`."""
+
+from meshfeed.cli.app import main
+
+if __name__ == "__main__":
+    main()
