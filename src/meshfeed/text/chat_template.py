@@ -25,7 +25,7 @@ Located = tuple[str, list[tuple[int, int]]]  # the text, and the span of each as
 
 OPEN, CLOSE, LITERAL = "\ud800", "\ud801", "\ud802"  # LITERAL precedes text that only looks like a token
 TODAY = datetime.datetime(2024, 7, 26)  # the real date would change the tokens of a resumed run
-QUESTIONS, ANSWERS = ("Question one?", "Question two?"), ("First reply.", "Second reply.")
+QUESTIONS, ANSWERS = ("7001?", "7002?"), ("8001.", "8002.")  # a sample that no change of case alters
 UNLOCATABLE = (
     "The assistant's turns cannot be located in what the chat template renders. Pass a `template` that puts "
     "`{% generation %}` and `{% endgeneration %}` around each of them, or use `train_on='all'`."
