@@ -98,11 +98,9 @@ class Pool:
         told: dict[Worker, tuple[float, Position | None]] = {}
         while not self._closed.wait(min(patience / 4, 5)):
             for worker, since in self._busy_since.copy().items():
-                waited, (last, place) = time.monotonic() - since, told.get(worker, (None, None))
-                if waited < patience or (last == since and place):
+                if (waited := time.monotonic() - since) < patience:
                     continue
-                position = worker.position()
-                told[worker] = since, position
-                if position or last != since:
+                if told.get(worker) != (since, position := worker.position()):
+                    told[worker] = since, position
                     where = position.describe(self._run) if position else "waiting for a worker or for data"
                     logger.warning("A block has taken %.0f s so far, and may hang. It is %s.", waited, where)

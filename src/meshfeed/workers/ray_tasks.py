@@ -1,5 +1,6 @@
 """Jobs as tasks on a Ray cluster. Ray places them, so the trainers that share a cluster share its CPUs."""
 
+import atexit
 import itertools
 import threading
 import uuid
@@ -48,8 +49,13 @@ def _copy(part: np.ndarray) -> np.ndarray:
     return copy
 
 
+def _wait_for(reference: Any) -> Any:
+    """In `ray.get` a task lends out its CPU, and Ray starts and stops further processes to use it."""
+    return reference.future().result()
+
+
 def _load(pipeline: Any) -> tuple[Run, Codec]:
-    return load_pipeline([p if len(p) > LARGEST_COPIED_BYTES else _copy(p) for p in ray.get(pipeline)])
+    return load_pipeline([p if len(p) > LARGEST_COPIED_BYTES else _copy(p) for p in _wait_for(pipeline)])
 
 
 class _Desk:
@@ -88,7 +94,7 @@ class _Reporter:
             position = Position.of(number, records) if tell else None
             noted = self._desk.note.remote(*self._ticket, next(self._numbers), position)
             if self._searching:
-                ray.wait([noted])
+                _wait_for(noted)
         self._told = tell
 
 
@@ -106,7 +112,9 @@ def _compute(of: _Pass, ticket: tuple[int, int], searching: bool, message: Parts
     _pipelines.move_to_end(of.name)
     run, codec = _pipelines[of.name]
     run.on_begin = _Reporter(run, of.desk, ticket, searching)
-    borrow_chunks(run, codec, lambda ask: list(map(_copy, ray.get(of.desk.rows.remote([of.pipeline], ask)))))
+    borrow_chunks(
+        run, codec, lambda ask: list(map(_copy, _wait_for(of.desk.rows.remote([of.pipeline], ask))))
+    )
     try:
         return answer(run, codec, list(map(_copy, message)))
     finally:
@@ -174,8 +182,10 @@ class RayTasks(Pool):
         self._desk = _DESK.options(max_concurrency=count + 2, **options).remote()
         of = _Pass(uuid.uuid4().hex, ray.put(parts), self._desk)
         super().__init__(run, [_Tasks(run, codec, of, function, n, count) for n in range(count)])
+        atexit.register(self.close)  # before Ray's own hook takes the connection from under the threads
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         super().close()
         if ray.is_initialized():
             with suppress(ValueError):  # the actor belonged to an earlier `ray.init`
