@@ -159,7 +159,7 @@ class Batch(Step):
 
     def _indexed_jobs(self, driver: Driver, deal: Deal, pace: Pace, scope: Scope, first: int) -> Jobs:
         while self.length is None or first < self.length:
-            count = _group_size(pace, deal)
+            count = max(1, pace.rows // max(1, deal.slots))
             count = count if self.length is None else min(count, self.length - first)
             valid = np.ones(count * deal.slots, bool)
             if not self.endless:
@@ -185,7 +185,7 @@ class Batch(Step):
     ) -> Jobs:
         per_batch = deal.layers * deal.per_feed
         while True:
-            asked = count = _group_size(pace, deal)
+            asked = count = max(1, pace.rows // max(1, deal.slots, per_batch * len(readers) // 4))
             taken = [reader.take(asked * per_batch) for reader in readers.values()]
             got = np.array([trail.count for _, trail in taken], np.int64)
             if readers and not deal.open_ended:
@@ -240,10 +240,6 @@ class Batch(Step):
                     raise cut.error
             if outcome.error:
                 raise outcome.error
-
-
-def _group_size(pace: Pace, deal: Deal) -> int:
-    return max(1, pace.rows // max(deal.slots, len(deal.running) * deal.layers * deal.per_feed // 4, 1))
 
 
 def _job_ranges(rows: int, pace: Pace, *, whole: bool) -> Iterator[tuple[int, int]]:
