@@ -27,6 +27,7 @@ from replica_model import run_tf_case, valid_rows
 
 import meshfeed as mf
 from meshfeed.mesh.exchange import Exchange
+from meshfeed.mesh.placement import describe
 
 HOST, HOSTS, DEVICES = jax.process_index(), jax.process_count(), np.array(jax.devices())
 FOLDER = Path(sys.argv[1])
@@ -80,10 +81,14 @@ def assert_same(loader, found, expected):
 
 def check(dataset, sharding=DATA, steps=None, **options):
     loader = mf.Loader(dataset, sharding, **options)
+    expected = list(islice(dataset, steps))
+    specs = loader.specs if expected else None
     with iter(loader) as batches:
         found = train(batches, steps)
-    assert_same(loader, found, list(islice(dataset, steps)))
+    assert_same(loader, found, expected)
     assert batches.get_state()["step"] == len(found)
+    if found:
+        assert describe(found[0]) in map(describe, specs)
     return found
 
 
@@ -202,6 +207,11 @@ def skipped_images():
     assert mask_sum(check(images.batch(12, pad=True, feeds=12))) == 19
 
 
+def process_workers():
+    stream = mf.range(60).map(lambda i: {"id": i}).filter(lambda row: row["id"] % 3)
+    check(stream.batch(12, pad=True, feeds=6), workers="processes", num_workers=1)
+
+
 def whole_batch_functions():
     with warnings() as logged:
         check(table(96).batch(24).map(lambda batch: {"x": batch["x"] - batch["x"].mean()}))
@@ -275,14 +285,14 @@ def each_example_once():
             rows.batch(24, pad=True),
             rows.filter(lambda row: True).batch(4, pad=True, feeds=4),
             rows.filter(lambda row: True).batch(12, pad=True, feeds=3).select("id", "row_mask"),
-        ][: 4 if count else 3]:
+        ]:
             found = check(dataset)
             assert (mask_sum(found), mask_sum(found, "id")) == (count, sum(range(count)))
 
 
 def nothing_passes_the_filter():
     nothing = table(30).filter(lambda row: False).batch(12, pad=True, feeds=12)
-    assert check(nothing) == []
+    assert check(nothing) == check(nothing.select("id", "row_mask")) == []
 
 
 def uneven_files():

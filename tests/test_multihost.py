@@ -1,6 +1,10 @@
 """Real `jax.distributed` hosts. The cases themselves are in multihost_cases.py."""
 
 import json
+import os
+import re
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -18,21 +22,27 @@ EVERYWHERE = [
     "meshes",
     "gradient_accumulation",
     "hosts_without_devices",
-    "text_pipelines",
     "reads_only_its_rows",
     "reading_hosts",
-    "each_example_once",
     "uneven_files",
-    "hosts_that_differ",
     "errors_reach_all_hosts",
     "pipeline_ids",
     "dry_replicas",
 ]
 CASES = {
-    4: [*EVERYWHERE, "packed_evaluation", "nothing_passes_the_filter", "replicas_across_hosts", "save"],
+    4: [
+        *EVERYWHERE,
+        "packed_evaluation",
+        "each_example_once",
+        "text_pipelines",
+        "nothing_passes_the_filter",
+        "replicas_across_hosts",
+        "save",
+    ],
     3: [
         *EVERYWHERE,
         "inside_set_mesh",
+        "hosts_that_differ",
         "the_end_stays_the_end",
         "cached_rows",
         "the_shortest_pipeline_ends_the_pass",
@@ -41,6 +51,8 @@ CASES = {
     2: [
         *EVERYWHERE,
         "skipped_images",
+        "each_example_once",
+        "process_workers",
         "whole_batch_functions",
         "talks_only_when_it_must",
         "repeated_work_is_logged_once",
@@ -126,3 +138,13 @@ def test_two_workers_agree_with_tf_distribute(conformance, folder):
     assert len(cases) == 14
     (folder / "tf.json").write_text(json.dumps(cases))
     assert not (errors := launch(folder, 2, ["tf_conformance"])["tf_conformance"]), "\n".join(errors)
+
+
+def test_the_example_resumes_on_fewer_hosts():
+    example = Path(__file__).parent.parent / "examples" / "multi_host.py"
+    local = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    output = subprocess.check_output([sys.executable, example], text=True, env=local)
+    page = (example.parent.parent / "docs" / "multi-host.md").read_text(encoding="utf-8")
+    lines = re.findall(r"\d hosts.*", output)
+    assert len(lines) == 10 and "\n".join(lines) in page
+    assert [line[1:] for line in lines[2:5]] == [line[1:] for line in (*lines[5:7], lines[9])]

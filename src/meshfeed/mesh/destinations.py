@@ -96,9 +96,8 @@ class ToDevices(Whole):
             if steps_from_bucket(self.root):
                 self._devices.expect(self.specs)
             for number, batch in enumerate(delivery.items):
-                # A host that cannot see the end of an empty dataset gets None, and never hands it out.
-                placed = None if batch is None else self._devices.place(batch)
-                yield Delivery([placed], partial(_shifted, delivery.cursor, number), delivery.origin[number:])
+                cursor_at = partial(_shifted, delivery.cursor, number)
+                yield Delivery([self._devices.place(batch)], cursor_at, delivery.origin[number:])
 
     @cached_property
     def specs(self) -> list[Any]:
