@@ -302,3 +302,16 @@ def test_many_shards_with_a_damaged_index_or_a_changed_file(tmp_path):
     put(tmp_path / "data/17.tfrecord", b"")
     with pytest.raises(mf.DataError, match=r"17\.tfrecord.*changed"):
         list(dataset)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "line"), [("txt", "{}\r\n\n"), ("csv", "n,{}"), ("jsonl", '{{"text": "{}"}}')]
+)
+def test_many_text_shards(tmp_path, suffix, line):
+    for shard in range(30):
+        put(
+            tmp_path / f"{shard:02}.{suffix}",
+            "\n".join(line.format(f"v{shard * n}") for n in range(4)).encode(),
+        )
+    rows = list(mf.read(tmp_path))
+    assert list(mf.read(tmp_path).shuffle(seed=0)) == [rows[n] for n in mf.range(len(rows)).shuffle(seed=0)]

@@ -96,6 +96,9 @@ class Csv(TextFormat):
         records = super().read(file, index, rows)
         return records if self.dialect else self._parse(records, index.meta["dialect"])
 
+    def bounds(self) -> str | None:
+        return super().bounds() if self.dialect else None
+
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         records = super().read_chunk(file, index, chunk)
         return records if self.dialect else self._parse(records, index.meta["dialect"])

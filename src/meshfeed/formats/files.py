@@ -16,6 +16,7 @@ from meshfeed.core.groups import group_by, part_of
 from meshfeed.core.source import Chunks, Source
 from meshfeed.formats.index import DamagedIndex, Index, IndexCache
 from meshfeed.formats.protocol import Format, Request, RowError
+from meshfeed.formats.scattered import ScatteredReader
 from meshfeed.formats.storage import File, find_files
 
 _REMOTE_FILES_AT_ONCE = 32
@@ -44,6 +45,7 @@ class FileSource(Source):
             self._check_columns(fields)
         if any(index.chunks is not None for index in self._indexes):
             self._cut_chunks()
+        self._scattered = ScatteredReader(self.files, self._indexes, format.bounds())
 
     def _find_companions(self, known: Sequence[File], request: Request) -> list[File | None]:
         urls = [self.format.companion(file) for file in self.files]
@@ -108,7 +110,10 @@ class FileSource(Source):
         return self._call(self.format.locate, number, int(record - self._offsets[number]))
 
     def read(self, records: np.ndarray) -> Column:
-        groups = group_by(part_of(self._offsets, records))
+        numbers = part_of(self._offsets, records)
+        if (runs := self._scattered.read(numbers, records - self._offsets[numbers])) is not None:
+            return self._decode(runs, records)
+        groups = group_by(numbers)
 
         def read_file(number: int, rows: np.ndarray) -> Column:
             return self._call(self.format.read, number, records[rows] - self._offsets[number])

@@ -112,6 +112,10 @@ class Format(ABC):
         """Rows of an addressable file, in the order asked. `rows` is int64, not empty, and may repeat."""
         raise NotImplementedError
 
+    def bounds(self) -> str | None:
+        """The index's array of n + 1 byte boundaries, if all that `read` does is to return those bytes."""
+        return None
+
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         """All the rows of one of the chunks that `index` lists."""
         raise NotImplementedError

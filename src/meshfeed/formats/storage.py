@@ -88,7 +88,7 @@ class File:
     def read_runs(self, starts: np.ndarray, lengths: np.ndarray, *, gap: int = _MERGE_GAP) -> Bytes:
         """Many ranges, as rows in the order asked. They may overlap or repeat.
 
-        Local rows point into the mapped file. Remote ones within `gap` bytes share a request.
+        Local rows may point into the mapped file. Remote ones within `gap` bytes share a request.
         """
         starts, lengths = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(lengths, np.int64)
         if not len(starts):
@@ -100,6 +100,10 @@ class File:
                 "It is truncated or corrupt."
             )
         if self.is_local:
+            first, last = int(starts.min()), int((starts + lengths).max())
+            if len(starts) > 16 and last - first <= 2 * lengths.sum():
+                # A copy is as quick as a map for rows in order, and keeps the process's memory flat.
+                return Bytes(self.read_array(first, last), starts - first, lengths)
             return Bytes(self.mapped(), starts, lengths)
         order = starts.argsort()
         begins, ends = starts[order], np.maximum.accumulate((starts + lengths)[order])

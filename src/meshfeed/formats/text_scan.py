@@ -138,11 +138,10 @@ class TextFormat(Format):
 
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
         starts, stops = index.take("starts", np.concatenate([rows, rows + 1])).reshape(2, -1)
-        if len(rows) > 16 and rows[-1] - rows[0] == len(rows) - 1 and (starts[1:] == stops[:-1]).all():
-            # A copy is as quick as a map for rows in order, and keeps the process's memory flat.
-            data = file.read_array(int(starts[0]), int(stops[-1]))
-            return Bytes(data, starts - starts[0], stops - starts)
         return file.read_runs(starts, stops - starts)
+
+    def bounds(self) -> str | None:
+        return "starts"
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         starts = index.array("starts")

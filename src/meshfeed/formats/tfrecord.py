@@ -29,7 +29,6 @@ class TFRecord(RecordFormat):
 
     name = "tfrecord"
     suffixes = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", "_tfrecord")
-    bounds = "offsets"
 
     @classmethod
     def matches(cls, name: str) -> bool:
@@ -55,6 +54,9 @@ class TFRecord(RecordFormat):
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
         starts, stops = index.take("offsets", np.concatenate([rows, rows + 1])).reshape(2, -1)
         return file.read_runs(starts, stops - starts)
+
+    def bounds(self) -> str | None:
+        return "offsets"
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         offsets, data = index.array("offsets"), read_whole(file, index.meta["codec"])
