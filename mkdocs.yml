@@ -1,0 +1,71 @@
+site_name: meshfeed
+site_description: Files in, sharded jax.Array batches out.
+strict: true
+use_directory_urls: false  # so that the built site also opens from disk
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+      toc_depth: 3
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+            filters: ["!^_"]
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Data:
+      - Pipelines: pipelines.md
+      - Reading files: reading.md
+      - Record and token formats: record-formats.md
+      - Text: text.md
+      - Tokenizers and chat: tokenizers.md
+      - Images: images.md
+      - Mixtures: mixtures.md
+      - Caching rows: cache.md
+  - Training:
+      - Many hosts: multi-host.md
+      - Checkpoints: checkpoints.md
+      - Workers: workers.md
+      - Finding the slow step: profiling.md
+  - Reference:
+      - Porting: porting.md
+      - Commands: commands.md
+      - API: api.md
+      - Limits: limits.md
+      - Performance: performance.md
+      - Platforms: platforms.md
+      - Architecture: architecture.md
