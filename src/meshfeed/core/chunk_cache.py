@@ -12,7 +12,7 @@ from meshfeed.core.columns import Column
 from meshfeed.core.source import Source
 from meshfeed.core.stored import map_file, read_column, write_column
 
-MEMORY_BYTES = 600 << 20
+MEMORY_BYTES = 384 << 20
 SPILL_BYTES = 12 << 30
 SMALLEST_SPILLED_BYTES = 256 << 10  # keeps the number of maps under the kernel's limit
 

@@ -14,7 +14,9 @@ from meshfeed.core.tally import Tally
 FIRST_ROWS = 32
 MOST_ROWS = 1 << 16
 JOB_BYTES = 8 << 20
-STAGE_BYTES = 192 << 20  # for the jobs in flight at one step, over all feeds and parts of a mix
+SMALL_JOB_BYTES = 2 << 20  # below this, a job's fixed costs begin to show
+# For the blocks in flight at one step, over all feeds and parts of a mix. Only small jobs get the most.
+STAGE_BYTES, MOST_STAGE_BYTES = 64 << 20, 160 << 20
 JOB_CPU_SECONDS = 0.04
 JOB_WALL_SECONDS = 1.0
 
@@ -56,20 +58,25 @@ class Pace:
         self.fixed, self.rows = fixed_rows, fixed_rows or FIRST_ROWS
         self.ahead = self._most_ahead = -(-2 * workers // lanes)
         self._lanes = lanes
-        self._job_bytes = min(JOB_BYTES, STAGE_BYTES // (lanes * (self.ahead + 1)))
+        self._blocks, self._bytes_so_far = lanes * (self.ahead + 1), 0
+        usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
+        self._job_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
 
     def observe(self, rows: int, outcome: Outcome) -> None:
         size = max(1, outcome.peak_bytes)
-        self.ahead = min(self._most_ahead, max(1, 3 * STAGE_BYTES // (size * self._lanes)))
+        self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
         if self.fixed or not rows:
             return
+        # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
+        self._bytes_so_far += size
+        job_bytes = min(self._job_bytes, max(SMALL_JOB_BYTES / 8, self._bytes_so_far / (2 * self._blocks)))
         room = min(
-            self._job_bytes / size,
+            job_bytes / size,
             JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds),
             JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds),
         )
         # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
-        wish = max(rows * room, min(self.rows / 2, rows * self._job_bytes / size))
+        wish = max(rows * room, min(self.rows / 2, rows * job_bytes / size))
         self.rows = max(1, int(min(wish, max(self.rows, 8 * rows), MOST_ROWS)))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = 192 << 20
+MOST_IDLE_BYTES = 96 << 20
 ALIGNMENT = 64  # what XLA asks of a host buffer before it will use it without a copy
 
 _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
