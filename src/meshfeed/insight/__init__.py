@@ -1,0 +1,1 @@
+"""What the commands find out about files and pipelines. Each returns plain data, which `cli` displays."""

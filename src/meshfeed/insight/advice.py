@@ -1,0 +1,127 @@
+"""What to change, from a profile. Each piece of advice names the figure that it rests on."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from meshfeed.core.node import Node
+from meshfeed.workers.watch import runs_user_code
+
+Figures = Mapping[str, Any]
+
+LEAST_SECONDS = 0.5  # below this, start-up outweighs the steps
+LEAST_TIME_SHARE = 0.3
+LEAST_FILL = 0.9
+LEAST_PACKED_ROWS = 100  # with fewer, the last row alone lowers the fill
+_BY_COLUMNS = {"map": "map_columns", "filter": "filter_columns"}
+
+
+def advise(report: Figures, steps: Sequence[Node]) -> list[str]:
+    """`steps` are those of the report's `pipeline`, in order."""
+    figures = dict(zip(steps, report["pipeline"], strict=True))
+    advice = list(_speed(report, figures))
+    for step, its in figures.items():
+        advice += [*_fill(step, its), *_losses(step, its, figures)]
+    if spilled := report["memory"]["spilled_bytes"]:
+        advice.append(
+            f"{spilled / 2**20:,.0f} MiB of decoded chunks went to temporary files. Keep TMPDIR on a fast disk, "
+            "or pass a smaller `window_mb` to `shuffle` or fewer `feeds` to `batch`; both change the order."
+        )
+    return advice
+
+
+def _speed(report: Figures, figures: Mapping[Node, Figures]) -> Iterator[str]:
+    if report["seconds"] < LEAST_SECONDS:
+        yield f"The pass took only {report['seconds']:.2f} s, too short to judge its speed. Profile a longer one."
+        return
+    step, its = max(figures.items(), key=lambda item: item[1]["seconds"])
+    busy = sum(other["seconds"] for other in figures.values())
+    if busy < LEAST_TIME_SHARE * report["seconds"]:
+        yield (
+            f"The steps worked for only {busy:.2f} s of {report['seconds']:.2f} s. The rest went to starting "
+            "workers, and to assembling and handing out batches. A larger batch spreads the cost of each."
+        )
+        return
+    if its["time_share"] >= LEAST_TIME_SHARE:
+        lead = f"{_name(step)} takes {its['time_share']:.0%} of the steps' time."
+        yield " ".join([lead, *_workers(report, step), *_less_work(step, its, list(figures))])
+
+
+def _workers(report: Figures, step: Node) -> Iterator[str]:
+    used, cores, count = report["cores_used"], report["cores"], report["num_workers"]
+    if report["workers"] != "threads":  # the workers' CPU time is not this process's
+        return
+    if count < cores:
+        yield f"`num_workers` is {count} on {cores} cores: leave it out to use them all."
+    elif used < 0.25:
+        yield (
+            f"The {count} threads used {used:.2f} cores between them, so they mostly wait. Raise "
+            f"`num_workers`; try it with `--num-workers {4 * count}`."
+        )
+    elif runs_user_code(step) and used < 1.2 < cores:
+        yield (
+            f"The {count} threads used {used:.1f} cores between them, as happens when a function holds the GIL. "
+            'Pass `workers="processes"` to the loader; try it with `--workers processes`.'
+        )
+    elif used > 0.85 * cores:
+        yield f"The threads used {used:.1f} of {cores} cores, so more workers on this machine will not help."
+
+
+def _less_work(step: Node, its: Figures, steps: Sequence[Node]) -> Iterator[str]:
+    is_random = bool(step.parents) and step.random_steps > step.parents[0].random_steps
+    computes = runs_user_code(step) or step.name in ("tokenize", "chat", "decode_image")
+    repeats = any(
+        other.name == "repeat" and (step in other.walk() or other in step.walk()) for other in steps
+    )
+    if step.name in _BY_COLUMNS and not step.batch_shape:
+        yield f"It is called once a row: if it can work on arrays, use `{_BY_COLUMNS[step.name]}`."
+    if step.name == "read":
+        arguments = step.arguments()
+        if arguments.get("format") == "parquet" and not arguments.get("columns"):
+            yield "It decodes every column: if some go unused, pass `columns=` to `mf.read`."
+    elif step.name == "decode_image" and is_random:
+        yield (
+            "To decode each image only once, put a plain `decode_image()` and `cache` before `shuffle` and "
+            "`repeat`, and keep the random steps in a second `decode_image` after them."
+        )
+    elif computes and repeats and not (is_random or step.batch_shape):
+        yield "It runs again every epoch: put it and `cache` before `shuffle` and `repeat` to run it once."
+
+
+def _fill(step: Node, its: Figures) -> Iterator[str]:
+    if its.get("fill", 1) >= LEAST_FILL:
+        return
+    lead, arguments = f"{_name(step)} leaves {1 - its['fill']:.0%} of its cells as padding.", step.arguments()
+    if step.name == "bucket":
+        yield f"{lead} Add `boundaries` just above the common lengths; `meshfeed inspect` shows lengths."
+    elif its["rows"] < LEAST_PACKED_ROWS:
+        return
+    elif most := arguments.get("max_segments"):
+        yield f"{lead} `max_segments={most}` closes a row at that many documents: raise it, or lower `length`."
+    elif isinstance(arguments["length"], dict):
+        yield f"{lead} A row closes when one field is full: set the lengths in the ratio of the fields' tokens."
+    else:
+        yield f'{lead} Raise `length`, or pass `strategy="concat"`, which fills rows by cutting documents.'
+
+
+def _losses(step: Node, its: Figures, figures: Mapping[Node, Figures]) -> Iterator[str]:
+    if truncated := its.get("truncated_tokens"):
+        yield f"{_name(step)} cut off {truncated:,} tokens. Raise `length` to keep them."
+    if skipped := its.get("skipped_images"):
+        yield f'{_name(step)} skipped {skipped:,} bad images. With `on_error="raise"` it names the first.'
+    if not (dropped := its.get("dropped_rows")):
+        return
+    if step.name == "batch":
+        yield f"`drop_remainder` dropped the last {dropped:,} rows. `pad=True` keeps them, as evaluation needs."
+    elif step.name in ("pack", "pad"):
+        yield f"{_name(step)} dropped {dropped:,} rows that were too long. Raise `length` to keep them."
+    elif (share := dropped / (dropped + its["rows"])) >= 0.5:
+        earlier = [other for other in step.parents[0].walk() if other.parents and other in figures]
+        if costly := [other for other in earlier if figures[other]["time_share"] >= LEAST_TIME_SHARE]:
+            yield (
+                f"{_name(step)} drops {share:.0%} of its rows after {_name(costly[0])} has worked on them. "
+                "If it does not need that result, move it earlier."
+            )
+
+
+def _name(step: Node) -> str:
+    return f"`{step.label() if runs_user_code(step) else step.name}`"

@@ -1,0 +1,125 @@
+"""The batch of one step, row by row, with where each row came from."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.errors import StateError
+from meshfeed.core.step import Step
+from meshfeed.dataset import Dataset
+from meshfeed.insight.lineage import Origin, TracingIterator
+from meshfeed.insight.pictures import thumbnail
+from meshfeed.insight.pipelines import Pipeline, own_steps
+from meshfeed.insight.tokens import Decode, passages, token_fields
+from meshfeed.insight.values import describe, leaves
+from meshfeed.loader import Loader
+from meshfeed.workers.watch import runs_user_code
+
+
+def show_batch(
+    pipeline: Pipeline,
+    step: int,
+    *,
+    rows: Sequence[range] = (),
+    state: Path | None = None,
+    tokenizer: str | None = None,
+    tokens: Sequence[str] = (),
+    images: bool = False,
+) -> dict[str, Any]:
+    """The batch that follows `step` others, or only its `rows`. `state` is a file to start from."""
+    root = own_steps(pipeline, "show")
+    decoders = token_fields(root, tokenizer, tokens)
+    batch, origin = _compute(root, step, state)
+    fields = dict(leaves(batch))
+    if unknown := [name for name in tokens if name not in fields]:
+        raise ValueError(f"--tokens names {unknown[0]!r}, but the fields are {list(fields)}.")
+
+    origins = origin.parts if root.batch_shape and origin.kind == "batch" else (origin,)
+    shape = root.batch_shape if origins[0] is not origin else ()
+    shape = shape if shape is not None and math.prod(shape) == len(origins) else (len(origins),)
+    if beyond := [part for part in rows if part[-1] >= len(origins)]:
+        raise ValueError(f"--rows asks for row {beyond[0][-1]}, but the rows are 0 to {len(origins) - 1}.")
+    by_row = {name: value for name, value in fields.items() if _shape(value)[: len(shape)] == shape}
+    shown = []
+    for number in sorted({n for part in rows for n in part}) or range(len(origins)):
+        index = np.unravel_index(number, shape)
+        values = {name: _at(value, index) for name, value in by_row.items()}
+        shown.append({"row": number, **_row(values, origins[number], decoders, images)})
+    return {
+        "step": step,
+        "shape": list(shape),
+        "padding_rows": sum(part is None for part in origins),
+        "batch_fields": {name: describe(value) for name, value in fields.items() if name not in by_row},
+        "notes": _notes(root, decoders, shown),
+        "rows": shown,
+    }
+
+
+def _compute(root: Step, step: int, state: Path | None) -> tuple[Any, Origin]:
+    with iter(Loader(Dataset(root))) as batches:  # a stream computes what it skips, so use every core
+        if state is not None:
+            batches.set_state(_read_state(state))
+        if (start := batches.get_state()["step"]) > step:
+            raise ValueError(f"{state} was saved at step {start}, after step {step}. Pass an earlier state.")
+        batches.skip(step - start)
+        reached = batches.get_state()
+    with TracingIterator(root) as traced:
+        traced.set_state(reached)
+        try:
+            return traced.first()
+        except StopIteration:
+            raise ValueError(
+                f"--step is {step}, but the pipeline ends after {reached['step']} steps, which count from 0."
+            ) from None
+
+
+def _read_state(path: Path) -> Any:
+    try:
+        saved = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StateError(f"--state must be the JSON of `get_state()`, but {path} is not JSON.") from error
+    in_checkpoint = isinstance(saved, dict) and isinstance(saved.get("hosts"), dict)
+    return list(saved["hosts"].values()) if in_checkpoint else saved
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+
+
+def _at(value: Any, index: tuple[Any, ...]) -> Any:
+    for position in index:
+        value = value[position]
+    return value
+
+
+def _row(
+    values: Mapping[str, Any], origin: Origin | None, decoders: Mapping[str, Decode | None], images: bool
+) -> dict[str, Any]:
+    if origin is None:
+        return {"padding": True, "sources": [], "fields": {}, "text": []}
+    segments = enumerate(origin.parts, 1) if origin.kind == "pack" else [(None, origin)]
+    fields = {name: describe(value) for name, value in values.items()}
+    for name, value in values.items() if images else ():
+        if url := thumbnail(value):
+            fields[name]["image"] = url
+    return {
+        "padding": False,
+        "sources": [
+            {"segment": n, "record": where} for n, part in segments if part for where in part.records()
+        ],
+        "fields": fields,
+        "text": passages(values, decoders),
+    }
+
+
+def _notes(root: Step, decoders: Mapping[str, Decode | None], rows: list[dict[str, Any]]) -> list[str]:
+    notes = []
+    if any(decoders[name] is None for row in rows for text in row["text"] for name in text["fields"]):
+        notes.append("The pipeline has no tokenizer, so tokens are shown as ids. Pass --tokenizer for text.")
+    if step := next((step for step in root.walk() if step.batch_shape and runs_user_code(step)), None):
+        notes.append(f"{step.label()} sees whole batches. Sources are those of the rows that it was given.")
+    return notes

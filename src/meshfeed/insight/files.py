@@ -1,0 +1,72 @@
+"""What some files hold, and their indexes."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from meshfeed.dataset import Dataset
+from meshfeed.formats.files import FileSource
+from meshfeed.formats.index import IndexCache
+from meshfeed.formats.reading import open_source
+from meshfeed.insight.values import describe, leaves, length_of, type_name
+from meshfeed.steps.read import Read
+
+SAMPLED_ROWS = 1000
+SAMPLING_SECONDS = 2.0  # large or remote rows end the sample early
+LISTED_FILES = 5
+
+
+def inspect_files(paths: Sequence[str], options: dict[str, Any], rows: int) -> dict[str, Any]:
+    """The format, extent and fields of what `mf.read(paths, **options)` reads, and its first `rows` rows."""
+    source = open_source(list(paths), **options)
+    sampled, first, deadline = 0, [], None
+    seen: defaultdict[str, list[tuple[str, int | None]]] = defaultdict(list)
+    for row in Dataset(Read(source)).take(max(rows, SAMPLED_ROWS)):
+        deadline = deadline or time.monotonic() + SAMPLING_SECONDS
+        if sampled < rows:
+            first.append({name: describe(value) for name, value in leaves(row)})
+        for name, value in leaves(row):
+            seen[name] += [] if value is None else [(type_name(value), length_of(value))]
+        sampled += 1
+        if sampled >= rows and time.monotonic() > deadline:
+            break
+    fields = [_field(name, values, sampled) for name, values in seen.items()]
+    return _extent(source) | {"sampled_rows": sampled, "fields": fields, "first_rows": first}
+
+
+def index_files(paths: Sequence[str], options: dict[str, Any]) -> dict[str, Any]:
+    """Build the indexes that are missing or stale. Opening a source does that, and shows its progress."""
+    folder, began = IndexCache(options.get("index_dir")).folder, time.perf_counter()
+    try:  # a run gets by without saving its indexes, but here saving them is the point
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(
+            f"Indexes cannot be saved in {folder} ({error.strerror}). Set MESHFEED_CACHE or pass --index-dir."
+        ) from error
+    source = open_source(list(paths), **options)
+    saved_in = folder if isinstance(source, FileSource) else None
+    return _extent(source) | {"index_dir": saved_in, "seconds": time.perf_counter() - began}
+
+
+def _extent(source: Any) -> dict[str, Any]:
+    files = source.files
+    return {
+        "format": source.format_name,
+        "files": len(files),
+        "first_files": [str(file) for file in files[:LISTED_FILES]],
+        "bytes": sum(file.size for file in files),
+        "rows": int(source.count),
+        "chunks": len(source.chunks.sizes) if source.chunks else None,
+    }
+
+
+def _field(name: str, values: list[tuple[str, int | None]], sampled: int) -> dict[str, Any]:
+    lengths = [length for _, length in values if length is not None]
+    spread = lengths and {"min": min(lengths), "median": statistics.median_low(lengths), "max": max(lengths)}
+    types = list(dict.fromkeys(kind for kind, _ in values))
+    return {"name": name, "types": types, "length": spread or None, "missing": sampled - len(values)}

@@ -1,0 +1,117 @@
+"""What each host of a cluster would hold and compute, from the mesh's shape alone."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from meshfeed.core.jobs import Ownership
+from meshfeed.insight.pipelines import Pipeline, own_steps
+from meshfeed.mesh import ownership
+from meshfeed.mesh.rows import RowLayout
+from meshfeed.mesh.samples import batch_shape
+from meshfeed.steps.batch import Batch
+
+MOST_DEVICES = 1 << 20
+
+
+def plan_hosts(
+    pipeline: Pipeline, mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]
+) -> dict[str, Any]:
+    """Each host has an equal run of the mesh's devices, as in `Mesh(np.reshape(jax.devices(), shape), names)`."""
+    root, holders = own_steps(pipeline, "plan"), _holders(mesh, hosts, batch_axes)
+    shape, talks = batch_shape(root), hosts > 1
+    runs = [list(run) for _, run in groupby(range(len(holders)), holders.__getitem__)]
+    layout = RowLayout(shape, len(holders), runs)
+    ownership.check_fixed_shapes(root, layout, reading_hosts=False)
+    shards: list[list[int]] = [[] for _ in range(hosts)]
+    for shard, its_hosts in enumerate(holders):
+        for host in its_hosts:
+            shards[host].append(shard)
+
+    last = next((step for step in reversed([*root.walk()]) if isinstance(step, Batch)), None)
+    feeds, entries, advice, votes = last.feeds if last else 1, [], None, False
+    for host, held in enumerate(shards):
+        physical = layout.rows_of(held)
+        rows = layout.logical_rows(physical)
+        own = ownership.own_rows(root, rows, talks=talks)
+        computed = _computed(own, shape[-1])
+        advice = advice or _remedy(own, shape[-1], len(rows), talks)
+        votes |= bool(own and own.open_ended)
+        entries.append(
+            {
+                "host": host,
+                "rows": _ranges(rows),
+                "real_rows": len(rows),
+                "padding_rows": len(physical) - len(rows),
+                "feeds": _ranges(np.array(own.feeds if own else range(feeds), int)),
+                "computed_rows": computed,
+            }
+        )
+    notes = [advice] if advice else []
+    if (copies := max(map(len, holders))) > 1:
+        others = ", ".join(axis for axis, size in mesh.items() if axis not in batch_axes and size > 1)
+        notes.append(
+            f"Up to {copies} hosts hold the same rows, because devices that differ only in {others} lie on "
+            "different hosts. Each of them computes those rows."
+        )
+    if votes:
+        notes.append("No host sees the end of this stream alone, so the hosts exchange a flag at every step.")
+    return {
+        "mesh": dict(mesh),
+        "batch_axes": list(batch_axes),
+        "shards": layout.shards,
+        "logical_shape": list(shape),
+        "physical_shape": list(layout.physical_shape),
+        "padding_rows": layout.physical_shape[-1] - shape[-1],
+        "feeds": feeds,
+        "work_factor": sum(entry["computed_rows"] for entry in entries) / shape[-1],
+        "hosts": entries,
+        "notes": notes,
+    }
+
+
+def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> list[list[int]]:
+    """For each shard of the batch axis, the hosts that hold it."""
+    devices = math.prod(mesh.values())
+    if devices > MOST_DEVICES:
+        raise ValueError(f"--mesh has {devices:,} devices, more than the limit of {MOST_DEVICES:,}.")
+    if devices % hosts:
+        raise ValueError(f"--hosts must divide the mesh's {devices} devices, but is {hosts}.")
+    if not set(batch_axes) <= mesh.keys() or len(set(batch_axes)) < len(batch_axes):
+        raise ValueError(
+            f"--batch-axes must name axes among {list(mesh)}, each once, but is {list(batch_axes)}."
+        )
+    host_of = (np.arange(devices) // (devices // hosts)).reshape(tuple(mesh.values()))
+    by_shard = np.moveaxis(host_of, [list(mesh).index(axis) for axis in batch_axes], range(len(batch_axes)))
+    shards = math.prod(mesh[axis] for axis in batch_axes)
+    return [sorted(set(row)) for row in by_shard.reshape(shards, -1).tolist()]
+
+
+def _computed(own: Ownership | None, size: int) -> int:
+    if own is None:
+        return size
+    if isinstance(batch := own.batch, Batch) and (batch.streamed_by or batch.chunked):
+        return len(own.feeds) * size // batch.feeds
+    return len(own.rows)
+
+
+def _remedy(own: Ownership | None, size: int, rows: int, talks: bool) -> str | None:
+    """The warning that this host's loader would log."""
+    heard: list[logging.LogRecord] = []
+    keep: Any = heard.append
+    ownership.logger.addFilter(keep)  # a filter that returns None swallows the record
+    try:
+        ownership.log_repeated_work(own, size, rows, talks=talks)
+    finally:
+        ownership.logger.removeFilter(keep)
+    return heard[0].getMessage().replace("This host", "A host") if heard else None
+
+
+def _ranges(numbers: np.ndarray) -> list[list[int]]:
+    """Ascending numbers as `[first, last]` pairs."""
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    return [[int(run[0]), int(run[-1])] for run in runs if len(run)]

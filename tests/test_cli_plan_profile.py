@@ -1,0 +1,118 @@
+"""`meshfeed plan` and `meshfeed profile`."""
+
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from command_line import error_of, json_of, pipeline, text_of
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import meshfeed as mf
+
+STREAM = "mf.range(100_000).shuffle(0).repeat().filter(bool)"
+
+
+def numbers(ranges):
+    return [n for first, last in ranges for n in range(first, last + 1)]
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 4, 8])
+@pytest.mark.parametrize("axes", ["data", "model", "fsdp,data"])
+def test_plan_gives_each_host_the_rows_that_jax_puts_on_its_devices(tmp_path, hosts, axes):
+    name = pipeline(tmp_path, "mf.range(160).batch(16)")
+    plan = json_of("plan", name, "--mesh", "data=2,fsdp=2,model=2", "--hosts", hosts, "--batch-axes", axes)
+    mesh = Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("data", "fsdp", "model"))
+    batch = next(
+        iter(mf.Loader(mf.range(160).batch(16), NamedSharding(mesh, PartitionSpec(axes.split(",")))))
+    )
+    held = [set() for _ in range(hosts)]
+    for shard in batch.addressable_shards:
+        held[shard.device.id * hosts // 8] |= set(shard.data.tolist())
+    assert [numbers(host["rows"]) for host in plan["hosts"]] == list(map(sorted, held))
+    assert plan["work_factor"] == sum(map(len, held)) / 16
+    assert bool(plan["notes"]) == (plan["work_factor"] > 1)
+
+
+def test_plan_finds_repeated_work_and_its_remedy_removes_it(tmp_path):
+    cluster = "--mesh", "data=64,model=4", "--hosts", 64
+    plan = json_of("plan", name := pipeline(tmp_path, f"{STREAM}.batch(256)"), *cluster)
+    assert (plan["feeds"], plan["work_factor"], plan["hosts"][5]["feeds"]) == (16, 4, [[1, 1]])
+    assert "`feeds=64`" in plan["notes"][0] and "compute 4x the batch" in text_of("plan", name, *cluster)
+    plan = json_of("plan", pipeline(tmp_path, f"{STREAM}.batch(256, feeds=64)"), *cluster)
+    assert (plan["work_factor"], plan["notes"]) == (1, [])
+    plan = json_of("plan", pipeline(tmp_path, f"{STREAM}.batch(256).map(np.sort)"), *cluster)
+    assert plan["work_factor"] == 64 and "whole batches" in plan["notes"][0]
+
+
+def test_plan_shows_padding_or_the_loaders_refusal(tmp_path):
+    rows, cluster = "mf.source({'x': np.arange(120)})", ("--mesh", "data=8", "--hosts", 4)
+    plan = json_of("plan", pipeline(tmp_path, f"{rows}.batch(12, pad=True)"), *cluster)
+    assert (plan["physical_shape"], plan["padding_rows"]) == ([16], 4)
+    assert [(host["real_rows"], host["padding_rows"]) for host in plan["hosts"]] == [(3, 1)] * 4
+    assert "pad=True" in error_of("plan", name := pipeline(tmp_path, f"{rows}.batch(12)"), *cluster)
+    assert "must divide" in error_of("plan", name, "--mesh", "data=4", "--hosts", 3)
+    assert "each once" in error_of("plan", name, "--mesh", "data=4", "--batch-axes", "dp")
+    assert "limit" in error_of("plan", name, "--mesh", "data=99999999999")
+    for mesh in ("data", "data=0", "a=2,a=2", ""):
+        assert "data=16,model=4" in error_of("plan", name, "--mesh", mesh)
+
+
+def test_plan_needs_no_jax(tmp_path):
+    command = [
+        "plan",
+        pipeline(tmp_path, f"{STREAM}.batch(256)"),
+        "--mesh",
+        "data=16,model=4",
+        "--hosts",
+        "8",
+    ]
+    code = "import sys; sys.modules['jax'] = None; from meshfeed.cli.app import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, *command], capture_output=True, text=True, check=True)
+    assert "224-255" in done.stdout
+
+
+def test_profile_names_a_function_that_waits(tmp_path):
+    setup = "import time\ndef fetch(row):\n    time.sleep(0.002)\n    return row"
+    name = pipeline(tmp_path, "mf.range(10**9).map(abs).map(fetch).batch(8)", setup)
+    report = json_of("profile", name, "--seconds", 0.7)
+    assert report["bottleneck"] == "map(fetch)" and not report["reached_end"]
+    assert next(step for step in report["pipeline"] if step["label"] == "map(fetch)")["rows_per_second"] < 500
+    assert "mostly wait" in report["advice"][0] and "GIL" not in report["advice"][0]
+
+
+def test_profile_counts_fill_losses_and_shares(tmp_path):
+    setup = "documents = lambda n, length: mf.range(n).map(lambda i: {'tokens': np.arange(length)})"
+    kept = "mf.mix([documents(300, 10), documents(100, 50)], [3, 1]).filter(lambda row: True)"
+    name = pipeline(
+        tmp_path, f"{kept}.pack(40, overflow='truncate', max_segments=1).batch(7, drop_remainder=True)", setup
+    )
+    report = json_of("profile", name, "--seconds", 100)
+    steps = {step["step"]: step for step in report["pipeline"]}
+    assert (report["steps"], report["reached_end"]) == (57, True)
+    assert (report["dropped_rows"], report["truncated_tokens"]) == (1, 1000)
+    assert steps["pack"]["fill"] == pytest.approx((300 * 10 + 100 * 40) / (400 * 40))
+    assert [part["share"] for part in steps["mix"]["parts"]] == [0.75, 0.25]
+    assert report["memory"]["peak_resident_bytes"] > 10 << 20
+    shown = text_of("profile", name, "--seconds", 100)
+    for fact in (
+        "43.8% full",
+        "75.0%",
+        "`max_segments=1`",
+        "cut off 1,000 tokens",
+        "`drop_remainder` dropped",
+    ):
+        assert fact in shown
+
+
+def test_profile_keeps_or_replaces_the_loaders_workers(tmp_path):
+    name = pipeline(
+        tmp_path, "mf.Loader(mf.range(99).map(lambda x: x + ONE).batch(3), num_workers=0)", "ONE = 1"
+    )
+    report = json_of("profile", name, "--steps", 5)
+    assert (report["workers"], report["num_workers"], report["steps"]) == ("threads", 0, 5)
+    report = json_of("profile", name, "--steps", 5, "--workers", "processes", "--num-workers", 1)
+    assert (report["workers"], report["num_workers"], report["steps"]) == ("processes", 1, 5)
+    assert "'threads', 'processes', 'ray'" in error_of("profile", name, "--workers", "fibres")
+    assert "yields nothing" in error_of("profile", pipeline(tmp_path, "mf.range(0)"))
