@@ -2,6 +2,11 @@ site_name: meshfeed
 site_description: Files in, sharded jax.Array batches out.
 strict: true
 use_directory_urls: false  # so that the built site also opens from disk
+hooks: [docs/hooks.py]
+exclude_docs: |
+  hooks.py
+  __pycache__/
+extra_css: [wide.css]
 
 theme:
   name: material
@@ -24,7 +29,6 @@ markdown_extensions:
   - pymdownx.superfences
   - toc:
       permalink: true
-      toc_depth: 3
 
 plugins:
   - search
