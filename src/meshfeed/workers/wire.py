@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
@@ -18,7 +19,8 @@ SOCKET_BYTES = 4 << 20
 def socket_pair() -> tuple[socket.socket, socket.socket]:
     ends = socket.socketpair()
     for end in ends:
-        end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
+        with suppress(OSError):  # Linux grants what it can, but macOS refuses more than its limit
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SOCKET_BYTES)
         end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
     return ends
 
