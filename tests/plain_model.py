@@ -102,6 +102,20 @@ def mix(models, weights):
     return rows
 
 
+def finite_mix(models, weights):
+    """Of indexed parts. In later epochs, each part goes on where it stopped."""
+
+    def cycled(model):
+        return lambda where: (row for lap in itertools.count() for row in model(Where(lap, lap)))
+
+    def rows(where):
+        length = len(list(mix(models, weights)(Where())))
+        endless = mix(list(map(cycled, models)), weights)(Where())
+        return itertools.islice(endless, where.order * length, (where.order + 1) * length)
+
+    return share(rows)
+
+
 def next_token(row):
     tokens = row["tokens"]
     return {"inputs": tokens[:-1], "targets": tokens[1:], "loss_mask": [True] * len(tokens[1:])}

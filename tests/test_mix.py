@@ -57,7 +57,7 @@ def test_grain_mixes_in_the_same_order(conformance):
         mixed = mf.mix(parts, given["weights"])
         assert len(mixed) == length
         assert list(mixed) == list(mf.mix([part.filter(np.isfinite) for part in parts], given["weights"]))
-        assert list(mixed) == expected["two_epochs"][:length]
+        assert list(mixed.repeat(2))[: 2 * expected["length"]] == expected["two_epochs"]
 
 
 def test_a_schedule_counts_global_rows_and_may_turn_parts_off():
@@ -93,6 +93,12 @@ def test_a_token_mix_follows_its_schedule_within_a_document():
     assert np.abs(np.cumsum(tokens[:5000] == 1) - 0.5 * np.arange(5000)).max() < 100
     assert abs((tokens[5000:10_000] == 1).mean() - 0.9) < 0.03
     assert_resumes(mixed.skip(530), 25)
+
+
+def test_many_light_parts_do_not_crowd_out_a_heavy_one():
+    parts = [mf.source([{"tokens": [number] * 100}]).repeat() for number in range(41)]
+    heavy = np.array([row["tokens"][0] == 0 for row in mf.mix(parts, [40] + [1] * 40, by="tokens").take(500)])
+    assert np.abs(heavy.cumsum() - np.arange(1, 501) / 2).max() <= 1
 
 
 def test_a_token_mix_of_packed_parts_counts_no_padding():

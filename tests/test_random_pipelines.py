@@ -165,6 +165,7 @@ def after_cut(draw, parquet, modelled, depth=0):
             both, models = [ds, other.dataset], [rows, other.model]
             stream, one_feed = pair.stream or other.stream, pair.one_feed or other.one_feed
             if verb == "mix":
+                assume(all(both))
                 weights = draw(st.sampled_from([None, [3, 1], [0.2, 0.7], {0: [1, 4], 13: [5, 1]}]))
                 by, endless = (
                     "rows" if modelled else draw(st.sampled_from(["rows", "tokens"])),
@@ -173,7 +174,7 @@ def after_cut(draw, parquet, modelled, depth=0):
                 one_feed |= isinstance(weights, dict) and not endless
                 pair = Pair(
                     mf.mix(both, weights, by=by),
-                    model.mix(models, weights),
+                    (model.mix if stream or endless else model.finite_mix)(models, weights),
                     endless,
                     stream or by == "tokens",
                     one_feed,

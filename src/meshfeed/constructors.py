@@ -69,7 +69,7 @@ def zip(datasets: Iterable[Dataset] | Mapping[str, Dataset]) -> Dataset:
 
 
 def _steps_of(datasets: Iterable[Dataset]) -> list[Step]:
-    if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):
+    if isinstance(datasets, Dataset | Mapping) or not isinstance(datasets, Iterable):
         raise TypeError(f"`datasets` must be a list of datasets, but is one {type(datasets).__name__}.")
     steps = [step_of(dataset, f"datasets[{number}]") for number, dataset in enumerate(datasets)]
     if not steps:

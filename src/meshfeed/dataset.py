@@ -59,6 +59,9 @@ class Dataset:
             raise TypeError("This dataset has no length, because `repeat` made it endless. Use `take`.")
         return self._step.length
 
+    def __bool__(self) -> bool:
+        return self._step.length != 0
+
     @overload
     def __getitem__(self, index: slice) -> "Dataset": ...
     @overload
@@ -218,6 +221,8 @@ class Dataset:
         default it is split, or an error after `chat` or with a dict of lengths.
         """
         self._require_examples("pack")
+        if any(step.name == "pad" for step in self._step.walk()):
+            raise ValueError("After `pad`, `pack` would take the padding for tokens. Use one or the other.")
         return Dataset(Pack(self._step, length, strategy, overflow, pad_id, max_segments))
 
     def pad(

@@ -43,6 +43,8 @@ def open_pipeline(driver: Driver, root: Step, cursor: Cursor) -> Iterator[Delive
 class DatasetIterator:
     """A pass over a dataset or a loader. It closes itself when dropped, and is a context manager."""
 
+    _index: int  # of the next item among `_items`
+
     def __init__(
         self, root: Step, own: Ownership | None = None, workers: Callable[[Run], Workers] = Inline
     ) -> None:

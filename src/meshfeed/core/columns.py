@@ -112,7 +112,11 @@ class Dense(Column):
         return Dense(self.values[start:stop], plain=self.plain)
 
     def rows(self) -> list[Any]:
-        return self.values.tolist() if self.plain else list(self.values)
+        return self.values.tolist() if self.plain else list(self.owned().values)
+
+    def owned(self) -> "Dense":
+        """The rows in an array that users may write to, unlike Arrow's."""
+        return self if self.values.flags.writeable else Dense(self.values.copy(), plain=self.plain)
 
     @property
     def nbytes(self) -> int:

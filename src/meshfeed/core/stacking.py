@@ -18,6 +18,11 @@ def refuse_ragged(rows: list[Any], path: str) -> np.ndarray:
     where = f"the field {path}" if path else "the rows"
     if any(row is None for row in rows):
         raise DataError(f"`batch` found None among numbers in {where}. `filter` such rows, or `map` them.")
+    if len(set(map(_shape_of, rows))) == 1:
+        kinds = " and ".join(dict.fromkeys(type(row).__name__ for row in rows))
+        raise DataError(
+            f"`batch` stacks rows of one type, but found {kinds} in {where}. Convert them with `map`."
+        )
     shapes = " and ".join(list(dict.fromkeys(map(_shape_of, rows)))[:2])
     raise DataError(
         f"`batch` stacks rows of one shape, but found the shapes {shapes} in {where}. "
@@ -72,7 +77,7 @@ def holds_numbers(value: Any) -> bool:
 def as_dense(column: Column) -> Column | None:
     """The column with `Dense` leaves, if all its rows stack alike; then any run of them does too."""
     if isinstance(column, Dense):
-        return column
+        return column.owned()
     if isinstance(column, Bytes):
         return Dense(column.to_arrow().to_numpy(zero_copy_only=False, writable=True))
     if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():

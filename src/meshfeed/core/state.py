@@ -79,7 +79,7 @@ def check_feeds(state: State, needed: Sequence[int] | None) -> None:
 
 def difference(first: Fingerprint, second: Fingerprint, first_name: str, second_name: str) -> str | None:
     """In words, the first thing in which two fingerprints differ."""
-    for a, b in zip_longest(first, second, fillvalue={}):
+    for a, b in zip_longest(first, second, fillvalue=dict[str, Any]()):
         if a.get("step") != b.get("step"):
             steps = [" > ".join(str(entry.get("step")) for entry in side) for side in (first, second)]
             return f"the steps are `{steps[0]}` in {first_name} and `{steps[1]}` in {second_name}"

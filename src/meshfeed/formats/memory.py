@@ -20,7 +20,7 @@ def memory_source(data: Any) -> Source:
     if isinstance(data, str | bytes | os.PathLike):
         raise TypeError(f"`mf.source` takes rows, but got {show(data)}. For files, use `mf.read`.")
     hub = sys.modules.get("datasets")
-    if hub and isinstance(data, getattr(hub, "Dataset", ())) and data.format["type"] != "custom":
+    if issubclass(type(data), getattr(hub, "Dataset", ())) and data.format["type"] != "custom":
         data = data.with_format("arrow", columns=data.format["columns"])[:]
     if isinstance(data, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
         return ArrowSource(data)

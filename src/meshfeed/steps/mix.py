@@ -28,7 +28,6 @@ class Mix(Step):
     """As a stream, its cursor is `[the turns' cursor, each part's cursor]`."""
 
     name = "mix"
-    passes_feeds = True
 
     def __init__(self, parts: Sequence[Step], weights: Any, by: str) -> None:
         super().__init__(*parts)
@@ -37,14 +36,20 @@ class Mix(Step):
         self._rare = (table < RARE_SHARE * table.sum(1, keepdims=True)).any(0)
         self._orders: dict[int, Interleaving] = {}
         self.past_cut, self.defers_work = True, any(part.defers_work for part in parts)
-        self.endless = all(part.endless or not used for part, used in zip(parts, table.any(0), strict=True))
+        self.endless = all(part.endless or not used for part, used in zip(parts, table.max(0), strict=True))
         if by == "tokens":
             self.become_stream()
         if not (self.streamed_by or self.endless):
-            self.length = self.share_length(0, 1)
+            for number, part in enumerate(parts):
+                if part.length == 0 and table[:, number].any():
+                    raise ValueError(
+                        f"Part {number} of this `mix` has no rows. Leave it out, or give it weight 0."
+                    )
+            self.length = self._order(1).length([part.length for part in parts])
             self.endless = self.length is None
             if len(self.schedule) > 1:  # shares of it would each see one stretch of the schedule
                 self.one_feed_by = self.one_feed_by or self.name
+        self.passes_feeds = self.endless
 
     def arguments(self) -> dict[str, Any]:
         return {"by": self.by, "weights": self.schedule}
@@ -54,11 +59,6 @@ class Mix(Step):
 
     def window_bytes(self, parts: int) -> int:
         return super().window_bytes(parts * len(self.parents))
-
-    def share_length(self, share: int, feeds: int) -> int | None:
-        if self.endless:
-            return None
-        return self._order(feeds).length(share, [part.share_length(share, feeds) for part in self.parents])
 
     def figures(self, counted: Mapping[Node, Mapping[str, float]]) -> dict[str, Any]:
         amounts = [counted[self].get(f"_part {number}", 0) for number in range(len(self.parents))]
@@ -70,13 +70,19 @@ class Mix(Step):
 
     def rows_at(self, request: Request) -> Block:
         work, shares = request.work, request.shares
-        feeds = 1 if shares is None else request.scope.feeds
+        feeds, shares = (1, 0 * request.epochs) if shares is None else (request.scope.feeds, shares)
+        # In later epochs of a finite mix, each part goes on where it stopped, so no row is left out for ever.
         parts, within = self._order(feeds).locate(
-            request.positions, 0 * request.epochs if shares is None else shares
+            request.positions + request.orders * (self.length or 0), shares
         )
         groups, scopes, blocks = group_by(parts), self._scopes(request.scope), []
         for part, rows in zip(groups.parts, groups.rows, strict=True):
-            blocks.append(self.parents[part].read(request.pick(rows, within[rows], scopes[part])))
+            picked, length = request.pick(rows, within[rows], scopes[part]), self.parents[part].length
+            if self.length:
+                laps, positions = np.divmod(picked.positions, length or 1 << 62)
+                epochs = laps + ((picked.epochs - picked.orders) << 20)
+                picked = picked._replace(positions=positions, epochs=epochs, orders=laps)
+            blocks.append(self.parents[part].read(picked))
             self._check_fields(work.run, scopes, part, blocks[-1])
             work.count(self, f"_part {part}", len(rows))
         work.tally.peak(work.run.numbers[self], "_reach", int(request.positions.max()) * feeds + 1)

@@ -1,5 +1,6 @@
 """Whose turn it is in a mix of streams. Both kinds decide in sequence, from counts and lengths alone."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -43,6 +44,7 @@ class RowTurns:
 class TokenTurns:
     """The next document is the one that falls due first, at `(tokens so far + lean * its length) / weight`.
 
+    A part that is already ahead of its share waits, so none gets further ahead than one document.
     Feeds differ in `lean`, between 0 and 1, so they do not all take a rare part's document at once.
     The cursor is `[tokens so far, the phase's start, each part's ticks in this phase]`.
     """
@@ -50,9 +52,11 @@ class TokenTurns:
     def __init__(
         self, streams: list[Iterator[Span]], schedule: Schedule, feed: int, feeds: int, cursor: Cursor
     ) -> None:
-        self._tokens, self._phase, spent = cursor or (0, 0, [0] * len(streams))
+        tokens, phase, spent = cursor or (0, 0, [0] * len(streams))
+        self._tokens, self._phase = int(tokens), int(phase)
         self._spent, self._lean = np.array(spent, np.int64), (feed + 0.5) / feeds
-        self._starts, self._weights = feed_starts(schedule, feeds), np.array(list(schedule.values()))
+        self._starts = feed_starts(schedule, feeds)
+        self._weights = np.array([np.divide(weights, math.fsum(weights)) for weights in schedule.values()])
         peeked: list[deque[Span | Exception]] = [deque() for _ in streams]
         self._peeks = [_peek(spans, queue) for spans, queue in zip(streams, peeked, strict=True)]
         self.streams = [_replay(queue) for queue in peeked]
@@ -109,7 +113,9 @@ def token_counts(rows: Column) -> np.ndarray:
     """Each row's real tokens, without padding."""
     fields = as_fields(rows)
     name = next((name for name in TOKEN_FIELDS if name in fields), None)
-    if name is None and len(fields) != 1:
+    if name is None and (
+        len(fields) != 1 or isinstance(next(iter(fields.values())).slice(0, 1).rows()[0], str)
+    ):
         raise DataError(
             f'`mix(by="tokens")` counts the field {" or ".join(map(repr, TOKEN_FIELDS))}, but a part has '
             f"{list(fields)}. `tokenize` each part first, or `rename` its tokens."
@@ -137,18 +143,22 @@ def _choose(
 
     A part that has run out has an end of -1. Its turn is the last.
     """
+    total = spent.sum()
     while done < chosen.shape[1] and room > 0:
         best, earliest = -1, np.inf
         for part in range(len(weights)):
             if weights[part] > 0:
                 if heads[part] == ends[part]:
                     return done, room, part
-                due = (spent[part] + lean * (TICKS * lengths[part, heads[part]])) / weights[part]
+                ticks = TICKS * lengths[part, heads[part]]
+                ahead = spent[part] > weights[part] * (total + ticks) + 1
+                due = np.inf if ahead else (spent[part] + lean * ticks) / weights[part]
                 if best < 0 or due < earliest:
                     best, earliest = part, due
         tokens = lengths[best, heads[best]]
         chosen[0, done], chosen[1, done], done = best, tokens, done + 1
         if ends[best] < 0:
             break
+        total += max(1, TICKS * tokens)
         heads[best], spent[best], room = heads[best] + 1, spent[best] + max(1, TICKS * tokens), room - tokens
     return done, room, -1

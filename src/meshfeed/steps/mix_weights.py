@@ -19,12 +19,17 @@ Schedule = dict[int, list[float]]
 def parse_schedule(weights: Any, parts: int) -> Schedule:
     """The weights of each phase, by its start, from None, a list or a schedule."""
     phases = weights if isinstance(weights, Mapping) else {0: [1] * parts if weights is None else weights}
-    schedule = {whole_number("weights' start", start): _parse(each, parts) for start, each in phases.items()}
+    schedule = {_start(start): _parse(each, parts) for start, each in phases.items()}
     if 0 not in schedule:
         raise ValueError(
             f"A schedule of `weights` needs a phase that starts at 0, but has {sorted(schedule)}."
         )
     return dict(sorted(schedule.items()))
+
+
+def _start(start: Any) -> int:
+    whole = isinstance(start, float) and start.is_integer()  # token counts are often written as 1e12
+    return whole_number("the start of a phase of weights", int(start) if whole else start)
 
 
 def _parse(weights: Any, parts: int) -> list[float]:
@@ -96,13 +101,13 @@ class Interleaving:
             counts[2 * node] = counts[node] - counts[2 * node + 1]
         return self.earlier[phase, feed] + counts[self.leaves :][: self.parts]
 
-    def length(self, feed: int, rows: Sequence[int | None]) -> int | None:
+    def length(self, rows: Sequence[int | None]) -> int | None:
         """The first position whose part, of these lengths, has run out; None if there is none."""
         limits = np.array([ONE if count is None else count for count in rows])
 
         def fits(position: int) -> bool:
             phase = int(self.starts.searchsorted(position, "right")) - 1
-            return bool((self._counts(phase, feed, position) <= limits).all())
+            return bool((self._counts(phase, 0, position) <= limits).all())
 
         low, high = 0, ONE >> 2
         if fits(high):

@@ -47,7 +47,7 @@ class _OnColumns(UserFunction):
 def _for_user(array: np.ndarray) -> np.ndarray:
     if array.dtype == object and array.ndim == 1 and set(map(type, array)) == {str}:
         return array.astype(np.dtypes.StringDType())  # so that `np.strings` works on it
-    return array if array.flags.writeable else array.copy()
+    return array
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -70,7 +70,8 @@ class PackedRows(Column):
         first, count = parts[0], sum(map(len, parts))
         places = np.arange(count) if places is None else places
         targets = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-        fields, markers = {}, {}
+        fields: dict[str, np.ndarray] = {}
+        markers: dict[str, np.ndarray] = {}
         for number, line in enumerate(first.lines):
             for name in line.fields:
                 dtype, inner = first.documents[name].dtype, first.documents[name].values.shape[1:]
