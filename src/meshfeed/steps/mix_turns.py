@@ -42,10 +42,10 @@ class RowTurns:
 
 
 class TokenTurns:
-    """The next document is the one that falls due first, at `(tokens so far + lean * its length) / weight`.
+    """The next document is the one that falls due first, among the parts that are not ahead of their share.
 
-    A part that is already ahead of its share waits, so none gets further ahead than one document.
-    Feeds differ in `lean`, between 0 and 1, so they do not all take a rare part's document at once.
+    That is weighted fair queueing, which keeps each part within one document of its share. A part may be
+    ahead by `lean` of a document; feeds differ in it, so that they do not all turn to a rare part at once.
     The cursor is `[tokens so far, the phase's start, each part's ticks in this phase]`.
     """
 
@@ -151,8 +151,8 @@ def _choose(
                 if heads[part] == ends[part]:
                     return done, room, part
                 ticks = TICKS * lengths[part, heads[part]]
-                ahead = spent[part] > weights[part] * (total + ticks) + 1
-                due = np.inf if ahead else (spent[part] + lean * ticks) / weights[part]
+                ahead = spent[part] > weights[part] * (total + lean * ticks) + 1
+                due = np.inf if ahead else (spent[part] + ticks) / weights[part]
                 if best < 0 or due < earliest:
                     best, earliest = part, due
         tokens = lengths[best, heads[best]]
