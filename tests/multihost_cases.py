@@ -290,6 +290,11 @@ def each_example_once():
             assert (mask_sum(found), mask_sum(found, "id")) == (count, sum(range(count)))
 
 
+def dropping_the_remainder():
+    with iter(mf.Loader(table(5).batch(4, drop_remainder=True), DATA)) as batches:
+        assert (len(train(batches)), batches.stats()["dropped_rows"]) == (1, 1)
+
+
 def nothing_passes_the_filter():
     nothing = table(30).filter(lambda row: False).batch(12, pad=True, feeds=12)
     assert check(nothing) == check(nothing.select("id", "row_mask")) == []
@@ -342,6 +347,20 @@ def save():
     train(batches, 5)
     (FOLDER / f"host-{HOST}.json").write_text(json.dumps(batches.get_state()))
     (FOLDER / f"all-{HOST}.json").write_text(json.dumps(batches.get_state(all_hosts=True)))
+
+
+def a_gathered_state_resumes_a_mix_by_tokens():
+    parts = [ragged(200, seed).shuffle(seed=seed).repeat() for seed in (1, 2)]
+    noisy = (
+        mf.mix(parts, [1, 3], by="tokens")
+        .pack(32)
+        .random_map(lambda row, rng: row | {"n": rng.integers(999)})
+    )
+    dataset = noisy.batch(24, feeds=4)
+    with iter(loader := mf.Loader(dataset, DATA)) as batches:
+        batches.skip(7)
+        (alone := iter(dataset)).set_state(batches.get_state(all_hosts=True))
+        assert_same(loader, train(batches, 3), list(islice(alone, 3)))
 
 
 def resume():
@@ -411,8 +430,10 @@ def calls_out_of_order():
 
 
 def a_host_that_never_comes():
+    sharding = sharded("data", devices=[jax.local_devices(host)[0] for host in range(HOSTS)])
+    Exchange(sharding).gather("the test", int)
     with mock.patch.dict(os.environ, MESHFEED_HOST_TIMEOUT="60" if HOST == 0 else "0.2"):
-        batches = iter(mf.Loader(table(96).filter(bool).batch(12, pad=True, feeds=12), DATA))
+        batches = iter(mf.Loader(table(96).filter(bool).batch(12, pad=True, feeds=12), sharding))
     if HOST:
         with pytest.raises(TimeoutError, match="MESHFEED_HOST_TIMEOUT"):
             next(batches)
@@ -420,7 +441,7 @@ def a_host_that_never_comes():
     else:
         while len(list(FOLDER.glob("gave-up-*"))) < HOSTS - 1:
             time.sleep(0.05)
-        Exchange(DATA)._round("the test", b"", 64)  # completes the collective that the others left
+        Exchange(sharding)._round("the test", b"", 64)  # completes the collective that the others left
 
 
 # Pipelines of one's own

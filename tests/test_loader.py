@@ -228,6 +228,15 @@ def test_ranks_see_each_example_once_in_as_many_steps(ranks, feeds):
             np.testing.assert_array_equal(np.concatenate([part[name] for part in parts])[:12], whole[name])
 
 
+def test_few_uneven_files_are_enough_for_many_ranks(tmp_path):
+    for number, (start, stop) in enumerate([(0, 1), (1, 8), (8, 1008)]):
+        (tmp_path / f"{number}.jsonl").write_text("".join(f'{{"id": {i}}}\n' for i in range(start, stop)))
+    dataset = mf.read(tmp_path).shuffle().repeat(3).batch(32, pad=True, feeds=8)
+    parts = [part for i in range(8) for part in mf.Loader(dataset, mf.Rank(i, 8), num_workers=4)]
+    ids = np.concatenate([part["id"][part["row_mask"]] for part in parts])
+    assert np.bincount(ids).tolist() == [3] * 1008
+
+
 @pytest.mark.parametrize("arguments", [(2, 2), (-1, 2), (0, 0), (0.0, 2)])
 def test_a_rank_must_be_among_the_ranks(arguments):
     with pytest.raises((TypeError, ValueError), match=r"`index`|`count`"):

@@ -19,7 +19,6 @@ from PIL import Image
 pytestmark = pytest.mark.xdist_group("multihost")
 
 EVERYWHERE = [
-    "meshes",
     "gradient_accumulation",
     "hosts_without_devices",
     "reads_only_its_rows",
@@ -32,6 +31,7 @@ EVERYWHERE = [
 CASES = {
     4: [
         *EVERYWHERE,
+        "meshes",
         "packed_evaluation",
         "each_example_once",
         "text_pipelines",
@@ -41,7 +41,9 @@ CASES = {
     ],
     3: [
         *EVERYWHERE,
+        "meshes",
         "inside_set_mesh",
+        "a_gathered_state_resumes_a_mix_by_tokens",
         "hosts_that_differ",
         "the_end_stays_the_end",
         "cached_rows",
@@ -51,6 +53,7 @@ CASES = {
     2: [
         *EVERYWHERE,
         "skipped_images",
+        "dropping_the_remainder",
         "each_example_once",
         "process_workers",
         "whole_batch_functions",

@@ -65,7 +65,7 @@ class Exchange:
         row = np.frombuffer(data[:width].ljust(width), np.int32)[None]
         with jax.set_mesh(mesh):  # the caller's mesh may have other devices
             ours = jax.make_array_from_callback((mesh.size, row.size), split, lambda _: row)
-            gathered: Any = replicate(ours).addressable_data(0)
+            gathered: Any = replicate(ours)[0].addressable_data(0)
         began = time.monotonic()
         while not gathered.is_ready():  # a blocking wait would have no deadline, and would ignore Ctrl-C
             if (waited := time.monotonic() - began) > self._timeout:
@@ -80,13 +80,17 @@ class Exchange:
 
 
 @cache
-def _collective(devices: tuple[Any, ...]) -> tuple[Mesh, NamedSharding, Callable[[jax.Array], jax.Array]]:
+def _collective(devices: tuple[Any, ...]) -> tuple[Mesh, NamedSharding, Callable[[jax.Array], Any]]:
     mesh = Mesh(np.array(devices), ("meshfeed",))
 
-    def meshfeed_exchange(rows: jax.Array) -> jax.Array:
-        return rows
+    replicated = NamedSharding(mesh, PartitionSpec())
 
-    replicate = jax.jit(meshfeed_exchange, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    def meshfeed_exchange(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        rows = jax.lax.with_sharding_constraint(rows, replicated)
+        # XLA's CPU client runs a program with next to no arithmetic inside the call, out of reach of a deadline.
+        return rows, jax.numpy.arange(4096, dtype=rows.dtype) * rows[0, 0]
+
+    replicate = jax.jit(meshfeed_exchange, out_shardings=replicated)
     return mesh, NamedSharding(mesh, PartitionSpec("meshfeed")), replicate
 
 
