@@ -30,7 +30,7 @@ _children = threading.RLock()  # starting a process polls all the others, which 
 
 class _Process(RemoteWorker):
     def __init__(self, run: Run, codec: Codec, pipeline: IO[bytes], count: int, cores: int) -> None:
-        super().__init__(run, codec, stretch=max(1, count / 4))
+        super().__init__(run, codec, count)
         self._pipeline, self._environment = pipeline, worker_environment(max(1, cores // count))
         self._process: LokyProcess | None = None
         self._board: Board | None = None

@@ -129,7 +129,7 @@ class _Tasks(RemoteWorker):
     """One task after another."""
 
     def __init__(self, run: Run, codec: Codec, of: _Pass, function: Any, number: int, count: int) -> None:
-        super().__init__(run, codec, stretch=max(4, count / 4))
+        super().__init__(run, codec, count, least_stretch=2)
         self._pass, self._function, self._ticket = of, function, (number, 0)
         self._task: Any = None
 
@@ -175,7 +175,7 @@ class RayTasks(Pool):
     def __init__(self, run: Run, count: int | None) -> None:
         require_cluster()
         cpus = int(ray.cluster_resources().get("CPU", 1))
-        count = count or min(cpus + -(-cpus // 2), MOST_DEFAULT_TASKS)  # some are always on the network
+        count = count or min(2 * cpus, MOST_DEFAULT_TASKS)  # one computes while the other is on the network
         parts, codec = dump_pipeline(run)
         options: dict[str, Any] = {"runtime_env": {"env_vars": worker_environment(1)}}
         function = _COMPUTE.options(**options)

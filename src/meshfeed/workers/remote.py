@@ -60,8 +60,10 @@ class RowByRow(Job):
 class RemoteWorker(Worker):
     """The trainer's end."""
 
-    def __init__(self, run: Run, codec: Codec, stretch: float) -> None:
-        self.run, self.codec, self._stretch, self.interrupted = run, codec, stretch, False
+    def __init__(self, run: Run, codec: Codec, count: int, *, least_stretch: int = 1) -> None:
+        self.run, self.codec, self.interrupted = run, codec, False
+        # The trainer pays for every job, so jobs grow with the pool and with what it costs to send one.
+        self._longer, self._larger = max(least_stretch**2, count / 4), max(least_stretch, count / 16)
 
     def attempt(self, job: Job) -> object:
         """The worker's reply, unpickled. It raises `WorkerDied`, and can then be called again."""
@@ -75,9 +77,10 @@ class RemoteWorker(Worker):
             raise reply.rebuild()
         assert isinstance(reply, tuple)
         outcome, failure = reply
-        # Jobs are sized by their CPU time. Longer ones keep the trainer's cost for each from adding up.
-        cpu_seconds = outcome.cpu_seconds / self._stretch
-        return replace(outcome, error=failure and failure.rebuild(), cpu_seconds=cpu_seconds)
+        outcome.error = failure and failure.rebuild()
+        outcome.cpu_seconds /= self._longer  # `Pace` sizes the next jobs by these two
+        outcome.peak_bytes = int(outcome.peak_bytes / self._larger)
+        return outcome
 
     def _insist(self, job: Job) -> object:
         tries = 0
