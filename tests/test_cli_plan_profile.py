@@ -74,11 +74,11 @@ def test_plan_needs_no_jax(tmp_path):
 
 
 def test_profile_names_a_function_that_waits(tmp_path):
-    setup = "import time\ndef fetch(row):\n    time.sleep(0.002)\n    return row"
+    setup = "import time\ndef fetch(row):\n    time.sleep(0.01)\n    return row"
     name = pipeline(tmp_path, "mf.range(10**9).map(abs).map(fetch).batch(8)", setup)
     report = json_of("profile", name, "--seconds", 0.7)
     assert report["bottleneck"] == "map(fetch)" and not report["reached_end"]
-    assert next(step for step in report["pipeline"] if step["label"] == "map(fetch)")["rows_per_second"] < 500
+    assert next(step for step in report["pipeline"] if step["label"] == "map(fetch)")["rows_per_second"] < 100
     assert "mostly wait" in report["advice"][0] and "GIL" not in report["advice"][0]
 
 
@@ -116,3 +116,24 @@ def test_profile_keeps_or_replaces_the_loaders_workers(tmp_path):
     assert (report["workers"], report["num_workers"], report["steps"]) == ("processes", 1, 5)
     assert "'threads', 'processes', 'ray'" in error_of("profile", name, "--workers", "fibres")
     assert "yields nothing" in error_of("profile", pipeline(tmp_path, "mf.range(0)"))
+
+
+SLOW = "import time\ndef slow(row, *rng):\n    time.sleep(0.005)\n    return row"
+
+
+@pytest.mark.parametrize(
+    ("steps", "said", "unsaid"),
+    [
+        (
+            ".repeat().map(slow).filter(lambda n: n % 4 == 0)",
+            ["`cache`", "`map_columns`", "move it earlier"],
+            [],
+        ),
+        (".repeat().random_map(slow)", ["random_map(slow)"], ["`cache`", "`map_columns`"]),
+        (".map(slow)", ["map(slow)"], ["every epoch"]),
+    ],
+)
+def test_advice_suits_the_pipeline(tmp_path, steps, said, unsaid):
+    name = pipeline(tmp_path, f"mf.range(10**6){steps}.batch(2)", SLOW)
+    advice = " ".join(json_of("profile", name, "--seconds", 0.5)["advice"])
+    assert [words for words in said + unsaid if words in advice] == said

@@ -13,6 +13,8 @@ import pytest
 import sentencepiece
 from command_line import ESCAPED, NASTY, error_of, is_inert, json_of, pipeline, text_of
 
+import meshfeed as mf
+
 SETUP = """
 def numbers(name):
     return mf.read(f"{FOLDER}/{name}.txt").map(lambda row: {"id": int(row["text"])})
@@ -178,7 +180,10 @@ def test_token_files_take_a_tokenizer(tmp_path, tokenizer):
     rows = f"mf.read({str(path)!r}, dtype='uint16', length={len(ids)})"
     name = pipeline(tmp_path, f"{rows}.rename(words='tokens').batch(2)")
     assert "--tokenizer" in (bare := text_of("show", name)) and " ".join(map(str, ids)) in bare
-    assert "the cat sat" in (decoded := text_of("show", name, "--tokenizer", tokenizer)) and "9999" in decoded
+    assert (
+        "the cat sat" in (decoded := text_of("show", name, "--tokenizer", tokenizer))
+        and "<unknown id 9999>" in decoded
+    )
 
 
 class Page(HTMLParser):
@@ -217,3 +222,16 @@ def test_the_page_embeds_images(tmp_path):
     for image, row in zip(images, [0, 0, 1, 1, 1], strict=True):
         png = base64.b64decode(image["src"].removeprefix("data:image/png;base64,"))
         np.testing.assert_array_equal(pillow.open(io.BytesIO(png)), pixels[row])
+
+
+def test_a_checkpoint_serves_as_the_state(named, tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    name = named("a.filter(bool).batch(4)")
+    with (
+        iter(runpy.run_path(name[:-8])["batches"]) as batches,
+        ocp.CheckpointManager(tmp_path / "c") as manager,
+    ):
+        batches.skip(10)
+        manager.save(10, args=ocp.args.Composite(batches=mf.checkpoint.Save(batches)))
+    state = tmp_path / "c" / "10" / "batches" / "meshfeed-iterator.json"
+    assert json_of("show", name, "--step", 12, "--state", state) == json_of("show", name, "--step", 12)

@@ -1,6 +1,7 @@
 """Values and rows of a report in words, for both the terminal and the page."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,7 +45,7 @@ def value_text(facts: Mapping[str, Any]) -> str:
 
 
 def batch_heading(batch: Mapping[str, Any]) -> str:
-    rows = " x ".join(map(str, batch["shape"])) + " rows" if batch["shape"] else "one row"
+    rows = " x ".join(map(str, batch["shape"])) + " rows" if math.prod(batch["shape"]) > 1 else "one row"
     padding = f", {batch['padding_rows']} of them padding" if batch["padding_rows"] else ""
     return f"Step {batch['step']:,}: {rows}{padding}"
 
@@ -79,6 +80,5 @@ def other_fields(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def text_heading(text: Mapping[str, Any]) -> str:
-    return " and ".join(text["fields"]) + (
-        f", with {text['padding']:,} of padding" if text["padding"] else ""
-    )
+    padding = f", with {counted(text['padding'], 'token')} of padding" if text["padding"] else ""
+    return " and ".join(text["fields"]) + padding

@@ -43,21 +43,26 @@ def _speed(report: Figures, figures: Mapping[Node, Figures]) -> Iterator[str]:
         return
     if its["time_share"] >= LEAST_TIME_SHARE:
         lead = f"{_name(step)} takes {its['time_share']:.0%} of the steps' time."
-        yield " ".join([lead, *_workers(report, step), *_less_work(step, its, list(figures))])
+        yield " ".join([lead, *_workers(report, step), *_less_work(step, list(figures))])
+    if (startup := report["startup_seconds"] / report["seconds"]) > 0.25 and not report["reached_end"]:
+        yield f"Filling the buffers took {startup:.0%} of this run, which skews the shares. Raise `--seconds`."
 
 
 def _workers(report: Figures, step: Node) -> Iterator[str]:
-    used, cores, count = report["cores_used"], report["cores"], report["num_workers"]
+    used, free, cores, count = (report[name] for name in ("cores_used", "cores_free", "cores", "num_workers"))
     if report["workers"] != "threads":  # the workers' CPU time is not this process's
         return
-    if count < cores:
-        yield f"`num_workers` is {count} on {cores} cores: leave it out to use them all."
-    elif used < 0.25:
+    if used < 0.25 * min(1, free):
+        more = 4 * max(count, cores)
         yield (
-            f"The {count} threads used {used:.2f} cores between them, so they mostly wait. Raise "
-            f"`num_workers`; try it with `--num-workers {4 * count}`."
+            f"The loader used {used:.2f} cores, so its threads mostly wait. Raise `num_workers`; try it "
+            f"with `--num-workers {more}`."
         )
-    elif runs_user_code(step) and used < 1.2 < cores:
+    elif free < 0.7 * cores:
+        yield f"Other programs leave only {free:.1f} of {cores} cores free, which slows every step."
+    elif count < cores:
+        yield f"`num_workers` is {count} on {cores} cores: leave it out to use them all."
+    elif runs_user_code(step) and used < 1.2 < free:
         yield (
             f"The {count} threads used {used:.1f} cores between them, as happens when a function holds the GIL. "
             'Pass `workers="processes"` to the loader; try it with `--workers processes`.'
@@ -66,25 +71,24 @@ def _workers(report: Figures, step: Node) -> Iterator[str]:
         yield f"The threads used {used:.1f} of {cores} cores, so more workers on this machine will not help."
 
 
-def _less_work(step: Node, its: Figures, steps: Sequence[Node]) -> Iterator[str]:
-    is_random = bool(step.parents) and step.random_steps > step.parents[0].random_steps
-    computes = runs_user_code(step) or step.name in ("tokenize", "chat", "decode_image")
-    repeats = any(
-        other.name == "repeat" and (step in other.walk() or other in step.walk()) for other in steps
-    )
+def _less_work(step: Node, steps: Sequence[Node]) -> Iterator[str]:
+    earlier = {other.name for other in step.walk() if other is not step}
+    later = {other.name for other in steps if other is not step and step in other.walk()}
     if step.name in _BY_COLUMNS and not step.batch_shape:
         yield f"It is called once a row: if it can work on arrays, use `{_BY_COLUMNS[step.name]}`."
     if step.name == "read":
         arguments = step.arguments()
-        if arguments.get("format") == "parquet" and not arguments.get("columns"):
-            yield "It decodes every column: if some go unused, pass `columns=` to `mf.read`."
-    elif step.name == "decode_image" and is_random:
-        yield (
-            "To decode each image only once, put a plain `decode_image()` and `cache` before `shuffle` and "
-            "`repeat`, and keep the random steps in a second `decode_image` after them."
-        )
-    elif computes and repeats and not (is_random or step.batch_shape):
+        if arguments.get("format") == "parquet" and not arguments.get("columns") and "select" in later:
+            yield "It decodes every column, even those that `select` drops: pass `columns=` to `mf.read`."
+    if "repeat" not in earlier | later or earlier & {"pack", "batch", "bucket", "cache"}:
+        return
+    if step.random_steps == 0 and (runs_user_code(step) or step.name in ("tokenize", "chat", "decode_image")):
         yield "It runs again every epoch: put it and `cache` before `shuffle` and `repeat` to run it once."
+    elif step.name == "decode_image" and not (step.parents[0].random_steps or step.name in earlier):
+        yield (
+            "If the pixels fit on a disk, decode each image once: put a plain `decode_image()` and `cache` before "
+            "`shuffle` and `repeat`, and the random steps in a second `decode_image` after them."
+        )
 
 
 def _fill(step: Node, its: Figures) -> Iterator[str]:

@@ -99,14 +99,14 @@ class TracingIterator(DatasetIterator):
 
     def _joined(self, step: Step, origin: np.ndarray, first_source: int) -> Origin:
         joiner = step.parents[0] if step.name == "bucket" else step
+        first_record = self._run.locate(int(origin[RECORD]))
+        untraced = Origin("record", where=f"an untraced part of the rows that start with {first_record}")
         if (join := self._traced.find(joiner, origin)) is None:
-            return Origin("record", where=f"rows that start with {self._run.locate(int(origin[RECORD]))}")
+            return untraced
         key, parts = int(join.row.origin[0, KEY]), []
         if step.name == "bucket":
             if (rank := _rank(key, origin[KEY])) is None:
-                return Origin(
-                    "record", where=f"the window that starts with {self._run.locate(origin[RECORD])}"
-                )
+                return untraced
             key, places = int(origin[KEY]), self._bucket_places(step, join.row, rank)
         else:
             places = _batch_places(step, join) if isinstance(step, Batch) else np.arange(len(join.parts))

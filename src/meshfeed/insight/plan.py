@@ -33,7 +33,8 @@ def plan_hosts(
             shards[host].append(shard)
 
     last = next((step for step in reversed([*root.walk()]) if isinstance(step, Batch)), None)
-    feeds, entries, advice, votes = last.feeds if last else 1, [], None, False
+    feeds, advice, votes = last.feeds if last else 1, None, False
+    entries: list[dict[str, Any]] = []
     for host, held in enumerate(shards):
         physical = layout.rows_of(held)
         rows = layout.logical_rows(physical)

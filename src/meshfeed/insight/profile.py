@@ -1,10 +1,12 @@
 """Runs a pipeline as fast as it goes, and reads from `stats()` where the time and the rows went."""
 
 import copy
+import hashlib
 import math
 import resource
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from loky import cpu_count
@@ -17,6 +19,7 @@ from meshfeed.workers.pools import pool_factory
 
 _SAMPLE_SECONDS = 0.1
 _STEADY_SECONDS = 0.5  # a shorter run is timed from its start, or prefetched batches would flatter it
+_PROBE_SECONDS = 0.3
 _BUFFERS = ("chunk_bytes", "spilled_bytes")
 _POOLS = {"thread_pool": "threads", "Processes": "processes", "RayTasks": "ray"}
 
@@ -49,6 +52,7 @@ def profile_pipeline(
         "workers": kind,
         "num_workers": count,
         "cores": cpu_count(),
+        "cores_free": _free_cores(),
         "first_batch_seconds": first_batch,
         "steps": stats["step"],
         **timing,
@@ -82,6 +86,7 @@ def _measure(
     since, cpu_since, uncounted = first if now - first[0] >= _STEADY_SECONDS and taken > 1 else start
     timing = {
         "seconds": now - start[0],
+        "startup_seconds": first[0] - start[0],
         "reached_end": ended,
         "steps_per_second": (taken - uncounted) / (now - since),
         "cores_used": (cpu - cpu_since) / (now - since),
@@ -93,6 +98,19 @@ def _pool_of(loader: Loader) -> tuple[str, int | None]:
     """The loader's `workers` and `num_workers`."""
     pool: Any = loader._pool
     return (_POOLS[pool.func.__name__], pool.keywords["count"]) if hasattr(pool, "func") else ("threads", 0)
+
+
+def _free_cores() -> float:
+    """How many cores this process gets if it tries. On a busy machine, low CPU use says nothing of a step."""
+    data, began, cpu = bytes(1 << 20), time.perf_counter(), time.process_time()
+
+    def spin(_: int) -> None:
+        while time.perf_counter() - began < _PROBE_SECONDS:
+            hashlib.sha256(data)  # releases the GIL
+
+    with ThreadPoolExecutor(cpu_count()) as pool:
+        list(pool.map(spin, range(cpu_count())))
+    return (time.process_time() - cpu) / (time.perf_counter() - began)
 
 
 def _peak_resident_bytes() -> int:

@@ -1,5 +1,6 @@
 """A row's token ids as text, cut into segments and into runs that the loss counts or leaves out."""
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -93,21 +94,29 @@ def _are_shifted(row: Mapping[str, Any], segments: Mapping[str, dict[int, np.nda
 
 
 def _runs(ids: np.ndarray, loss: np.ndarray, decode: Decode | None) -> list[dict[str, Any]]:
-    kinds = 2 * (ids < 0) + loss
-    bounds = [0, *(np.flatnonzero(np.diff(kinds)) + 1).tolist(), len(ids)]
+    unknown = np.isin(ids, _unknown(np.unique(ids).tolist(), decode) if decode else [])
+    bounds = [0, *(np.flatnonzero(np.diff(2 * unknown + loss)) + 1).tolist(), len(ids)]
     runs = []
     for start, stop in pairwise(bounds):
-        before = [token for token in ids[max(0, start - _CONTEXT) : start].tolist() if token >= 0]
-        runs.append({"text": _text(before, ids[start:stop].tolist(), decode), "loss": bool(loss[start])})
+        run, context = ids[start:stop].tolist(), slice(max(0, start - _CONTEXT), start)
+        if decode is None:
+            text = " " * bool(start) + " ".join(map(str, run))
+        elif unknown[start]:
+            text = "".join(f"<unknown id {token}>" for token in run)
+        else:
+            before = ids[context][~unknown[context]].tolist()
+            text = decode(before + run)
+            text = text[len(os.path.commonprefix([decode(before), text])) :]  # noqa: RUF071 (no paths)
+        runs.append({"text": text, "loss": bool(loss[start])})
     return runs
 
 
-def _text(before: list[int], ids: list[int], decode: Decode | None) -> str:
-    numbers = " " * bool(before) + " ".join(map(str, ids))
-    if decode is None or ids[0] < 0:
-        return numbers
-    try:
-        text = decode(before + ids)
-        return text[len(os.path.commonprefix([decode(before), text])) :]  # noqa: RUF071 (no paths)
-    except Exception:  # ids outside the vocabulary, which may be just what the user is looking for
-        return f"<ids that the tokenizer lacks among {numbers.strip()}>"
+def _unknown(ids: list[int], decode: Decode) -> list[int]:
+    """The ids outside the vocabulary. Some libraries raise on them, and others leave them out."""
+    texts: dict[int, str] = {}
+    for token in ids:
+        with contextlib.suppress(Exception):
+            texts[token] = decode([token])
+    # A lone space can decode to nothing too, but not after another token.
+    word = next(([token] for token, text in texts.items() if text), [])
+    return [t for t in ids if t not in texts or not (texts[t] or decode([*word, t]) != decode(word))]

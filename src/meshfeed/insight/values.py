@@ -9,7 +9,7 @@ import numpy as np
 from meshfeed.core.views import is_numeric
 
 MOST_LISTED = 1 << 17  # a longer array, like one of several axes, is only summarised
-SHOWN_BYTES = 256
+SHOWN_BYTES = 4096
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -32,7 +32,7 @@ def type_name(value: Any) -> str:
 
 
 def length_of(value: Any) -> int | None:
-    return len(value) if isinstance(value, str | bytes | list) or getattr(value, "ndim", 0) else None
+    return len(value) if isinstance(value, str | bytes | list) or np.ndim(value) else None
 
 
 def describe(value: Any) -> dict[str, Any]:
@@ -64,7 +64,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(plain, value))
     if isinstance(value, bytes):
-        return repr(value[:SHOWN_BYTES]) + ("..." if len(value) > SHOWN_BYTES else "")
+        return value[:SHOWN_BYTES].decode(errors="backslashreplace") + (
+            "…" if len(value) > SHOWN_BYTES else ""
+        )
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return str(value)
