@@ -6,13 +6,13 @@ import numpy as np
 
 from meshfeed.core.columns import Bytes, Column, Dense
 from meshfeed.core.groups import group_by
+from meshfeed.core.intrinsics import inlined
 from meshfeed.core.kernels import kernel
 from meshfeed.formats.protobuf import (
     MALFORMED,
     Spans,
     collect,
     counts_by_row,
-    inlined,
     read_field,
     read_fixed,
     read_varints,

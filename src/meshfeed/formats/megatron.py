@@ -9,9 +9,9 @@ import numpy as np
 
 from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
+from meshfeed.core.intrinsics import load_word
 from meshfeed.core.kernels import kernel, read_only
 from meshfeed.formats.index import Index
-from meshfeed.formats.instructions import load_word
 from meshfeed.formats.protocol import Format
 from meshfeed.formats.storage import File, find_file, find_files, with_suffix
 from meshfeed.formats.token_runs import FIELD, check_same_dtype, read_tokens

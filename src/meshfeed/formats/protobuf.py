@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
 from meshfeed.core.columns import offsets_of
+from meshfeed.core.intrinsics import below, count_ones, inlined, load_word, trailing_zeros
 from meshfeed.core.kernels import copy_runs, kernel
 from meshfeed.core.memory import allocate
-from meshfeed.formats.instructions import bytes_below_128, count_ones, load_word, trailing_zeros
 from meshfeed.formats.protocol import RowError
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5
@@ -34,11 +33,6 @@ class Spans(NamedTuple):
 
     def where(self, chosen: np.ndarray) -> "Spans":
         return Spans(self.rows[chosen], self.starts[chosen], self.stops[chosen])
-
-
-def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part of a kernel that is too small to be worth a call."""
-    return numba.njit(forceinline=True, error_model="numpy")(function)
 
 
 def collect(loop: Callable[..., int], columns: int, guess: int, *args: Any) -> np.ndarray:
@@ -131,7 +125,7 @@ def read_varints(data: np.ndarray, runs: Spans) -> tuple[np.ndarray, np.ndarray]
 
 @inlined
 def _varint_ends(data: np.ndarray, at: int, stop: int) -> int:
-    ends = bytes_below_128(data, at)
+    ends = below(data, at, 128)
     return ends if stop - at >= 64 else ends & ((1 << (stop - at)) - 1)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError
+from meshfeed.core.intrinsics import inlined, load_word
 from meshfeed.core.kernels import kernel, read_only
 from meshfeed.formats.compression import MAX_RECORD_BYTES, pieces, read_whole
 from meshfeed.formats.index import DamagedIndex, Index
-from meshfeed.formats.instructions import CRC_TABLES, crc_word, load_word
-from meshfeed.formats.protobuf import inlined
+from meshfeed.formats.instructions import CRC_TABLES, crc_word
 from meshfeed.formats.protocol import RowError
 from meshfeed.formats.record_format import RecordFormat
 from meshfeed.formats.storage import File

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, register_jitable, register_model
+from numba.extending import models, register_jitable, register_model
+
+from meshfeed.core.intrinsics import emit_prefetch, instruction
 
 # For functions that only kernels call. They compile faster than kernels do, and are cached with their caller.
 routine = register_jitable(error_model="numpy")
 inlined = register_jitable(error_model="numpy", forceinline=True)
-instruction: Any = intrinsic  # callers leave out the first parameter, which Numba fills
 
 LANES = 16
 _BYTE, _SHORT, _INT, _WORD, _FLOAT = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
@@ -142,11 +143,4 @@ def store_byte_square(typing: Any, address: Any, stride: Any, values: Any) -> An
 @instruction
 def prefetch(typing: Any, address: Any) -> Any:
     """Start loading a cache line. Any address will do."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        place = _pointer(builder, args[0], _BYTE)
-        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
-        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
-        builder.call(function, [place, _INT(0), _INT(3), _INT(1)])  # to read, in every level, as data
-
-    return types.void(types.int64), emit
+    return types.void(types.int64), lambda _, b, __, args: emit_prefetch(b, _pointer(b, args[0], _BYTE))

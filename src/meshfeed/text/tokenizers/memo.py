@@ -9,6 +9,7 @@ import threading
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
+from meshfeed.core.intrinsics import count_ones, inlined, trailing_zeros
 from meshfeed.core.kernels import copy_runs, kernel
 from meshfeed.core.memory import allocate
 from meshfeed.text.tokenizers.base import Engine
@@ -16,13 +17,10 @@ from meshfeed.text.tokenizers.cuts import word_starts
 from meshfeed.text.tokenizers.intrinsics import (
     acquire,
     copy_64,
-    count_ones,
-    inlined,
     load,
     prefetch,
     release,
     store,
-    trailing_zeros,
 )
 
 FIRST_SLOTS, MOST_SLOTS = 1 << 16, 1 << 22  # with their records, 2 MiB and 112 MiB

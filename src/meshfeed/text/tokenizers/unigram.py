@@ -13,12 +13,12 @@ from typing import NamedTuple
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
+from meshfeed.core.intrinsics import inlined
 from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
 from meshfeed.text.tokenizers import cuts
 from meshfeed.text.tokenizers.charsmap import SPACE, CharsMap
 from meshfeed.text.tokenizers.intmap import MISSING, build_map, empty_map, get, place_of
-from meshfeed.text.tokenizers.intrinsics import inlined
 from meshfeed.text.tokenizers.memo import Memo
 
 RESET_SCORE = 100_000  # past this, the library starts again from zero

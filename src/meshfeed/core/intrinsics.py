@@ -1,0 +1,84 @@
+"""Machine operations that Numba lacks, in portable LLVM for any little-endian CPU.
+
+Numba's cache does not notice a change here: after one, point NUMBA_CACHE_DIR at an empty folder.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+instruction: Any = intrinsic  # callers leave out the first parameter, which Numba fills
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A small part of a kernel. It allocates nothing, so it need not count references to arrays."""
+    options: dict[str, Any] = {"forceinline": True, "error_model": "numpy", "_nrt": False}
+    return numba.njit(**options)(function)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, args: Any, kind: Any) -> Any:
+    """To the byte `args[1]` of the contiguous array `args[0]`. Only NUMBA_BOUNDSCHECK checks it."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    if context.enable_boundscheck:
+        for end in (args[1], builder.add(args[1], I64(context.get_abi_sizeof(kind) - 1))):
+            cgutils.do_boundscheck(context, builder, end, builder.mul(array.nitems, array.itemsize))
+    address = builder.gep(builder.bitcast(array.data, I8.as_pointer()), [args[1]])
+    return builder.bitcast(address, kind.as_pointer())
+
+
+def memory_operation(kind: ir.Type, result: Any, emit: Callable[[Any, Any, Any], Any]) -> Any:
+    """A kernel function `(array, byte, operand)` that applies `emit` to a pointer into the array."""
+
+    def typer(typing: Any, array: Any, byte: Any, operand: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            value = emit(builder, _pointer(context, builder, signature, args, kind), args[2])
+            return context.get_dummy_value() if result == types.none else value
+
+        return result(array, types.int64, types.int64), generate
+
+    return intrinsic(typer)
+
+
+@instruction
+def load_word(typing: Any, array: Any, byte: Any) -> Any:
+    """The 8 bytes from `byte` on, as an int64."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, args, I64), align=1)
+
+    return types.int64(array, types.int64), emit
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+    builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, in every level, as data
+
+
+def _below(builder: Any, pointer: Any, limit: Any) -> Any:
+    values = builder.load(pointer, align=1)
+    first = builder.insert_element(values.type(None), builder.trunc(limit, I8), I32(0))
+    limits = builder.shuffle_vector(first, first, ir.VectorType(I32, 64)(None))
+    return builder.bitcast(builder.icmp_unsigned("<", values, limits), I64)
+
+
+# Bit i of the result says whether byte i of the next 64 is below the operand.
+below = memory_operation(ir.VectorType(I8, 64), types.int64, _below)
+
+
+def _bit_count(emit: Callable[[Any, Any], Any]) -> Any:
+    def typer(typing: Any, bits: Any) -> Any:
+        return types.int64(types.int64), lambda context, builder, signature, args: emit(builder, args[0])
+
+    return intrinsic(typer)
+
+
+trailing_zeros = _bit_count(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
+count_ones = _bit_count(lambda builder, bits: builder.ctpop(bits))
