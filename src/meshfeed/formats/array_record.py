@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +14,8 @@ import pyarrow as pa
 from meshfeed.core.arrow import from_arrow
 from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError, import_extra
-from meshfeed.core.hashing import digest
-from meshfeed.formats.compression import pieces
-from meshfeed.formats.index import Index, cache_folder
+from meshfeed.formats.copies import local_path
+from meshfeed.formats.index import Index
 from meshfeed.formats.record_format import RecordFormat
 from meshfeed.formats.storage import File
 
@@ -80,7 +78,7 @@ def _reading(file: File, place: str) -> Iterator[Any]:
     package = import_extra(
         "array_record.python.array_record_module", extra="array-record", purpose="Reading ArrayRecord files"
     )
-    path, idle, reader = _local_path(file), _idle_readers()(file), None
+    path, idle, reader = local_path(file), _idle_readers()(file), None
     with contextlib.suppress(IndexError):
         reader = idle.pop()
     try:
@@ -94,27 +92,3 @@ def _reading(file: File, place: str) -> Iterator[Any]:
         ) from None
     if len(idle) < _READERS_A_FILE:
         idle.append(reader)
-
-
-def _local_path(file: File) -> str:
-    """The package opens only paths, so a remote file is copied to the cache folder once."""
-    if file.is_local:
-        file.check_unchanged()
-        return file.url
-    path = cache_folder() / "copies" / f"{digest(str(file), file.size, file.version)}.array_record"
-    with _copy_lock(file):
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            scratch = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-            try:
-                with scratch.open("xb") as stream:
-                    stream.writelines(pieces(file, None, 64 << 20))
-                scratch.replace(path)
-            finally:
-                scratch.unlink(missing_ok=True)
-    return str(path)
-
-
-@functools.cache
-def _copy_lock(file: File) -> threading.Lock:
-    return threading.Lock()

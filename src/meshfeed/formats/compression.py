@@ -27,13 +27,17 @@ def codec_of(name: str) -> str | None:
     return CODECS.get("." + name.lower().rpartition(".")[2])
 
 
+def unpacked_limit(stored: int) -> int:
+    return min(MAX_CHUNK_BYTES, max(_FREE_BYTES, MAX_RATIO * stored))
+
+
 def check_unpacked_size(what: object, stored: int, unpacked: int) -> None:
     """Refuse a chunk that would take more memory than any real one."""
-    if unpacked > MAX_CHUNK_BYTES or unpacked > max(_FREE_BYTES, MAX_RATIO * stored):
+    if unpacked > unpacked_limit(stored):
         raise DataError(
             f"{what} unpacks from {stored:,} bytes to {unpacked:,} or more. It is decoded whole, so the "
             f"limit is {MAX_CHUNK_BYTES >> 30} GiB, and {MAX_RATIO} times its stored size past "
-            f"{_FREE_BYTES >> 20} MiB. Store it uncompressed or in smaller parts."
+            f"{_FREE_BYTES >> 20} MiB. Store it in smaller parts, or with no compression or dictionary."
         )
 
 

@@ -1,6 +1,5 @@
 """The files of one format, joined into a source."""
 
-import hashlib
 import json
 import os
 import time
@@ -9,12 +8,16 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from meshfeed.core.arrow import from_arrow
 from meshfeed.core.columns import Column, Struct, concat, offsets_of
 from meshfeed.core.errors import DataError
 from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.hashing import digest
 from meshfeed.core.source import Chunks, Source
 from meshfeed.formats.index import DamagedIndex, Index, IndexCache
+from meshfeed.formats.partitions import partition_fields
 from meshfeed.formats.protocol import Format, Request, RowError
 from meshfeed.formats.scattered import ScatteredReader
 from meshfeed.formats.storage import File, find_files
@@ -30,7 +33,7 @@ class FileSource(Source):
     name = "read"
 
     def __init__(self, format: Format, files: Sequence[File], request: Request) -> None:
-        format.columns = request.columns
+        self._columns = format.columns = request.columns
         self.format, self.format_name, self.files = format, format.name, format.main_files(files)
         self._cache = IndexCache(request.index_dir)
         self._remote = not all(file.is_local for file in self.files)
@@ -41,11 +44,21 @@ class FileSource(Source):
         self._offsets = offsets_of(np.array([index.count for index in self._indexes], np.int64))
         self.count = int(self._offsets[-1])
         fields = format.prepare(self.files, self._indexes)
+        self._partitions: dict[str, pa.Array] = {}
         if fields is not None and self.count:
-            self._check_columns(fields)
+            self._find_partitions(fields, request.base)
+            self._check_columns([*fields, *self._partitions])
         if any(index.chunks is not None for index in self._indexes):
             self._cut_chunks()
         self._scattered = ScatteredReader(self.files, self._indexes, format.bounds())
+
+    def _find_partitions(self, stored: Sequence[str], base: str) -> None:
+        if self.format.partitioned:
+            found = partition_fields(self.files, base)
+            self._partitions = {name: values for name, values in found.items() if name not in stored}
+        if self._partitions and self._columns and not set(self._columns) & set(stored):
+            self.format.columns = (stored[0],)  # a format counts rows by some field of its own
+            self.format.prepare(self.files, self._indexes)
 
     def _find_companions(self, known: Sequence[File], request: Request) -> list[File | None]:
         urls = [self.format.companion(file) for file in self.files]
@@ -92,18 +105,19 @@ class FileSource(Source):
 
     def arguments(self) -> dict[str, Any]:
         files = [(f.name, f.size, index.count) for f, index in zip(self.files, self._indexes, strict=True)]
-        columns = self.format.columns and list(self.format.columns)
+        columns = self._columns and list(self._columns)
         return {
             "format": self.format_name,
             "files": len(files),
             "rows": self.count,
-            "file names, sizes and row counts": _digest(files),
+            "file names, sizes and row counts": digest(files),
             "columns": columns,
+            **{f"partitions by {name}": digest(v.to_pylist()) for name, v in self._partitions.items()},
             **json.loads(self._options),
         }
 
     def version(self) -> Any:
-        return _digest([file.version for file in (*self.files, *self._companions) if file])
+        return digest([file.version for file in (*self.files, *self._companions) if file])
 
     def locate(self, record: int) -> str:
         number = int(self._offsets.searchsorted(record, "right")) - 1
@@ -111,6 +125,8 @@ class FileSource(Source):
 
     def read(self, records: np.ndarray) -> Column:
         numbers = part_of(self._offsets, records)
+        if self._scattered.stale:
+            self._scattered = ScatteredReader(self.files, self._indexes, self.format.bounds())
         if (runs := self._scattered.read(numbers, records - self._offsets[numbers])) is not None:
             return self._decode(runs, records)
         groups = group_by(numbers)
@@ -132,13 +148,16 @@ class FileSource(Source):
         if self._indexes[number].chunks is None:
             return self.read(np.arange(start, stop))
         within = int(self._filled_chunks[chunk] - self._first_chunks[number])
-        column = self._decode(self._call(self.format.read_chunk, number, within), range(start, stop))
+        column = self._call(self.format.read_chunk, number, within)
         if len(column) != stop - start:
             raise DataError(
                 f"The chunk from {self.locate(start)} should have {stop - start} records, but has "
                 f"{len(column)}. The file is corrupt."
             )
-        return column
+        column = self._decode(column, np.arange(start, stop))
+        assert isinstance(column, Struct)
+        file = self.files[number]
+        return _MappedChunk(column, file) if self.format.maps_chunks and file.is_local else column
 
     def _call(self, method: Callable[[File, Index, Any], Any], number: int, argument: Any) -> Any:
         while True:
@@ -147,32 +166,44 @@ class FileSource(Source):
             except DamagedIndex:
                 self._indexes[number] = self._index(number)
 
-    def _decode(self, column: Column, records: np.ndarray | range) -> Column:
+    def _decode(self, column: Column, records: np.ndarray) -> Column:
         try:
             column = self.format.decode(column)
         except RowError as error:
             raise DataError(f"Cannot read {self.locate(int(records[error.row]))}: {error.cause}") from None
-        if self.format.columns is None:
+        if self._columns is None and not self._partitions:
             return column
         assert isinstance(column, Struct)
-        self._check_columns(list(column.fields))
-        return Struct({name: column.fields[name] for name in self.format.columns})
+        fields = dict(column.fields)
+        if names := [name for name in self._columns or self._partitions if name in self._partitions]:
+            numbers = part_of(self._offsets, records)
+            fields |= {name: from_arrow(self._partitions[name].take(numbers)) for name in names}
+        self._check_columns(list(fields))
+        return Struct({name: fields[name] for name in self._columns or fields})
 
     def _check_columns(self, fields: Sequence[str]) -> None:
-        if missing := [name for name in self.format.columns or () if name not in fields]:
+        if missing := [name for name in self._columns or () if name not in fields]:
             raise ValueError(
                 f"`columns` names {missing[0]!r}, but the fields of {self.files[0]} are {list(fields)}."
             )
+
+
+class _MappedChunk(Struct):
+    """A chunk that points into its file. It stays open for long, and a cut file would end the process."""
+
+    def __init__(self, rows: Struct, file: File) -> None:
+        super().__init__(rows.fields)
+        self._file = file
+
+    def take(self, indices: np.ndarray) -> Struct:
+        self._file.check_unchanged()
+        return super().take(indices)
 
 
 def _plain_chunks(count: int, size: int) -> np.ndarray:
     pieces = size // _PLAIN_CHUNK_BYTES + 1
     rows = np.diff(np.arange(pieces + 1) * count // pieces)
     return np.stack([rows, np.full(pieces, size // pieces)], axis=1)
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def _map_with_progress(build: Callable[[int], Index], numbers: list[int], threads: int) -> list[Index]:

@@ -1,6 +1,5 @@
 """Folders of image files, in which each subfolder is a class."""
 
-import hashlib
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,13 @@ import pyarrow as pa
 
 from meshfeed.core.columns import Bytes, Column, Dense, Struct, offsets_of
 from meshfeed.core.errors import DataError
+from meshfeed.core.hashing import digest
 from meshfeed.core.memory import allocate
 from meshfeed.core.source import Source
 from meshfeed.formats import stores
 from meshfeed.formats.compression import MAX_RECORD_BYTES
 from meshfeed.formats.protocol import Layout, Request, Selection, choose_split
-from meshfeed.formats.storage import File
+from meshfeed.formats.storage import File, common_folder
 
 _JPEG = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
 SUFFIXES = (*_JPEG, ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
@@ -45,7 +45,7 @@ class ImageFolder(Layout):
         if not files:
             raise FileNotFoundError(f"No file in {stores.public(selection.folder or '')} ends in {SUFFIXES}.")
         shown = [str(file) for file in files]
-        root = stores.public(selection.folder or "") or _common_folder(shown)
+        root = stores.public(selection.folder or "") or common_folder(shown)
         paths = [name[len(root) + 1 :] for name in shown]
         tops = {_folder_of(path) for path in paths}
         chosen = list(range(len(files)))
@@ -71,10 +71,6 @@ def _are_splits(folders: set[str]) -> bool:
     return sum(name.lower() in SPLITS for name in folders) >= min(2, len(folders))
 
 
-def _common_folder(urls: list[str]) -> str:
-    return os.path.commonprefix(urls).rpartition("/")[0]  # noqa: RUF071  # `commonpath` would mangle URLs
-
-
 def _folder_of(path: str) -> str:
     folder, slash, _ = path.partition("/")
     return folder if slash else ""
@@ -95,10 +91,10 @@ class ImageFiles(Source):
         if self._sizes.max() > MAX_RECORD_BYTES:
             largest = files[int(self._sizes.argmax())]
             raise DataError(f"{largest} is larger than the limit of {MAX_RECORD_BYTES >> 30} GiB an image.")
-        self._prefix = _common_folder([file.url for file in files])
+        self._prefix = common_folder([file.url for file in files])
         self._rests = pa.array([os.fsencode(f.url[len(self._prefix) :]) for f in files], pa.large_binary())
         self._versions = pa.array([file.version for file in files], pa.large_string())
-        self._identity = _digest(paths, self._sizes.tolist(), self._labels.tolist())
+        self._identity = digest(paths, self._sizes.tolist(), self._labels.tolist())
 
     def _files(self, records: np.ndarray) -> list[File]:
         rests, versions = self._rests.take(records).to_pylist(), self._versions.take(records).to_pylist()
@@ -120,7 +116,7 @@ class ImageFiles(Source):
         }
 
     def version(self) -> Any:
-        return _digest(self._versions.to_pylist())
+        return digest(self._versions.to_pylist())
 
     def locate(self, record: int) -> str:
         return str(self._files(np.array([record]))[0])
@@ -156,7 +152,3 @@ def _read_into(file: File, place: memoryview) -> None:
         os.close(descriptor)
     if (size, status.st_size, str(status.st_mtime_ns)) != (file.size, file.size, file.version):
         raise stores.changed(file.url)
-
-
-def _digest(*lists: list[Any]) -> str:
-    return hashlib.sha256(repr(lists).encode(errors="replace")).hexdigest()[:16]

@@ -37,6 +37,7 @@ class Index:
     """
 
     companion: File | None = None
+    stored: tuple[str, tuple[int, int]] | None = None  # the path, size and time of a file that it maps
 
     def __init__(
         self,
@@ -64,7 +65,8 @@ class _StoredIndex(Index):
 
     def __init__(self, path: str, status: os.stat_result, start: int, header: dict[str, Any]) -> None:
         super().__init__(header["count"], meta=header["meta"], chunks=header["chunks"])
-        self._path, self._start, self._status = path, start, (status.st_mtime_ns, status.st_size)
+        self._path, self._start = path, start
+        self.stored = path, (status.st_size, status.st_mtime_ns)
         self._places: dict[str, list[int]] = header["places"]  # first word and length
         self._pages: int = header["pages"]
         self._checked: np.ndarray | None = None
@@ -82,7 +84,7 @@ class _StoredIndex(Index):
         """All the words, once those of `pages` are known to be sound."""
         try:
             status = os.stat(self._path)
-            if (status.st_mtime_ns, status.st_size) != self._status:
+            if (self._path, (status.st_size, status.st_mtime_ns)) != self.stored:
                 raise DamagedIndex
             words = map_file(self._path, str(status.st_mtime_ns), status.st_size)[self._start :].view("<i8")
         except OSError:

@@ -1,5 +1,6 @@
 """Arrow IPC files and streams. A run of record batches is a chunk."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,8 +11,15 @@ from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
 from meshfeed.formats.compression import check_unpacked_size
 from meshfeed.formats.index import Index
+from meshfeed.formats.ipc_sizes import unpacked_sizes
 from meshfeed.formats.storage import File
-from meshfeed.formats.tables import TableFormat, arrow_errors, schema_from_text, schema_to_text
+from meshfeed.formats.tables import (
+    TableFormat,
+    arrow_errors,
+    repeated_bytes,
+    schema_from_text,
+    schema_to_text,
+)
 
 _FILE_MAGIC = b"ARROW1"
 _MESSAGE_MARK = b"\xff\xff\xff\xff"
@@ -26,6 +34,8 @@ class ArrowIpc(TableFormat):
 
     name = "arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+    index_version = 2
+    maps_chunks = True
 
     def index(self, file: File) -> Index:
         head = file.read(0, 8)
@@ -34,6 +44,9 @@ class ArrowIpc(TableFormat):
                 f"{file} is not Arrow IPC: byte 0 starts {head!r}. Name its format with `format=`."
             )
         with arrow_errors(str(file)), _open(file) as stream:
+            for start, size in unpacked_sizes(stream, file.size, has_footer=head.startswith(_FILE_MAGIC)):
+                check_unpacked_size(f"The batch at byte {start} of {file}", file.size, size)
+            stream.seek(0)
             if head.startswith(_FILE_MAGIC):
                 kind, reader = "file", pa.ipc.open_file(stream, options=_one_thread())
                 batches = ((reader.get_batch(n), n + 1) for n in range(reader.num_record_batches))
@@ -79,7 +92,7 @@ def _open(file: File) -> pa.NativeFile:
     if not file.is_local:
         return pa.PythonFile(file.open(64 << 10), mode="r")
     file.check_unchanged()
-    return pa.memory_map(file.url) if file.size >= _MAP_BYTES else pa.BufferReader(file.read())
+    return pa.memory_map(os.fsencode(file.url)) if file.size >= _MAP_BYTES else pa.BufferReader(file.read())
 
 
 def _range(file: File, start: int, stop: int) -> pa.Buffer:
@@ -101,6 +114,7 @@ def _group(
             chunks.append([0, 0])
         batch.validate(full=True)  # once, so that reads can trust offsets and UTF-8
         bounds[-1] = end
-        chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + batch.nbytes]
+        size = batch.nbytes + sum(map(repeated_bytes, batch.columns))
+        chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + size]
         check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(chunks[-1]))
     return bounds, chunks

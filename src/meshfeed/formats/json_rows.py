@@ -24,6 +24,7 @@ from meshfeed.formats.tables import distinct, require_a_field, schema_from_text,
 from meshfeed.formats.text_scan import Scan, Splitter, TextFormat, as_lines
 
 MIXED = pa.binary()  # no JSON value has this type
+_LARGE = pa.decimal128(19)  # stands for int64 with values that a float would round
 MAX_FIELDS = 10_000
 _MAX_KEYS = 256  # an object with more is a map, whose rows would be mostly None as a struct
 _FIRST_ROWS, _MOST_ROWS = 64, 4096  # inference takes rows times keys, so it starts small
@@ -35,6 +36,7 @@ Types = dict[str, pa.DataType]
 class Json(TextFormat):
     name = "json"
     suffixes = (".jsonl", ".ndjson", ".json", ".jsonlines")
+    index_version = 2
 
     types: Types = field(default_factory=dict, init=False)
 
@@ -62,7 +64,7 @@ class Json(TextFormat):
             _merge(types, _types_of(schema))
         if not types and any(index.count for index in indexes):
             raise DataError(f"The objects in {next(iter(schemas))} have no fields.")
-        self.types = {name: types[name] for name in self.columns or types if name in types}
+        self.types = {name: _as_read(types[name]) for name in self.columns or types if name in types}
         for file, schema in schemas.items():
             require_a_field(
                 file,
@@ -108,8 +110,29 @@ def _infer_with_arrow(records: Bytes) -> Types | None:
             return None
         if any(_may_be_rounded(chunk) for column in table.columns for chunk in column.chunks):
             return None
-        _merge(types, _types_of(table.schema))
+        for batch in table.to_batches():
+            _merge(types, {name: _type_in(batch[name]) for name in batch.schema.names})
     return types
+
+
+def _type_in(array: pa.Array) -> pa.DataType:
+    """The settled type of an array, in which large integers are `_LARGE`."""
+    kind = array.type
+    if pa.types.is_struct(kind):
+        return _struct_of({f.name: _type_in(child) for f, child in zip(kind, array.flatten(), strict=True)})
+    if pa.types.is_list(kind):
+        return _list_of(_type_in(array.values))
+    if kind == pa.int64() and any(abs(end or 0) > 2**53 for end in pc.min_max(array).as_py().values()):
+        return _LARGE
+    return _settled(kind)
+
+
+def _as_read(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind):
+        return pa.list_(_as_read(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct({child.name: _as_read(child.type) for child in kind})
+    return pa.int64() if kind == _LARGE else kind
 
 
 def _may_be_rounded(array: pa.Array) -> bool:
@@ -146,7 +169,7 @@ def _type_of(values: list[Any]) -> pa.DataType:
     if len(kinds) > 1 and kinds != {int, float}:
         return MIXED
     try:
-        return _settled(pa.array(values).type)
+        return _type_in(pa.array(values))
     except (pa.ArrowException, OverflowError, UnicodeEncodeError):
         return MIXED
 
@@ -187,4 +210,6 @@ def _wider(first: pa.DataType, second: pa.DataType) -> pa.DataType:
         return _list_of(_wider(first.value_type, second.value_type))
     if pa.types.is_struct(first) and pa.types.is_struct(second):
         return _struct_of(_merge(_types_of(first), _types_of(second)))
+    if {first, second} == {pa.int64(), _LARGE}:
+        return _LARGE
     return pa.float64() if {first, second} == {pa.int64(), pa.float64()} else MIXED

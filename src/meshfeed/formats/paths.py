@@ -10,10 +10,23 @@ from typing import Any
 from fsspec.utils import glob_translate
 
 from meshfeed.formats.protocol import Selection
-from meshfeed.formats.storage import File, StorageOptions, find_file, find_files, list_files, normalise
+from meshfeed.formats.storage import (
+    File,
+    StorageOptions,
+    common_folder,
+    find_file,
+    find_files,
+    list_files,
+    normalise,
+)
 from meshfeed.formats.stores import is_url, is_web, public
 
 MAX_PATHS = 5_000_000
+SIDE_FILE = re.compile(
+    r"(readme|licen[cs]e|notice|changelog)(\.(md|txt|rst))?|dataset_infos?\.json|_success|_(common_)?metadata"
+    r"|_(started|committed)_\d+|.*\.crc",
+    re.IGNORECASE,
+)
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{},]*(?:,[^{},]*)+)\}")
 
 
@@ -37,13 +50,26 @@ def select(paths: Any, options: StorageOptions) -> list[Selection]:
     plain = [url for url in urls if url not in patterns]
     found = dict(zip(plain, find_files(plain, options, _find_file_or_folder), strict=True))
     entries = [entry for url in urls for entry in (_glob(url, options) if url in patterns else [found[url]])]
+    base = common_folder([_fixed_part(url) if url in patterns else _spelt(found[url]) for url in urls])
     selections = []
     for are_files, run in itertools.groupby(entries, lambda entry: isinstance(entry, File)):
         if are_files:
-            selections.append(Selection(None, [file for file in run if isinstance(file, File)], options))
+            selections.append(
+                Selection(None, [file for file in run if isinstance(file, File)], options, base)
+            )
         else:
-            selections.extend(Selection(str(folder), None, options) for folder in run)
+            selections.extend(Selection(str(folder), None, options, base) for folder in run)
     return selections
+
+
+def _spelt(entry: File | str) -> str:
+    return str(entry) if isinstance(entry, File) else public(entry) + "/"
+
+
+def _fixed_part(pattern: str) -> str:
+    """The folder in which a pattern begins, with its closing slash."""
+    folders = itertools.accumulate(part + "/" for part in pattern.split("/")[:-1])
+    return list(itertools.takewhile(lambda folder: not _is_pattern(folder), folders))[-1]
 
 
 def _find_file_or_folder(url: str, options: StorageOptions) -> File | str:
@@ -82,15 +108,12 @@ def _is_pattern(url: str) -> bool:
 
 
 def _glob(pattern: str, options: StorageOptions) -> list[File | str]:
-    parts = pattern.split("/")
-    fixed = len(
-        list(itertools.takewhile(lambda n: not _is_pattern("/".join(parts[: n + 1])), range(len(parts))))
-    )
-    folder, rest = "/".join(parts[:fixed]), "/".join(parts[fixed:])
+    folder = _fixed_part(pattern)[:-1]
+    rest = pattern[len(folder) + 1 :]
     entries: list[File | str]
     if is_url(pattern):
         matches = re.compile(glob_translate(rest)).match
-        files = list_files(folder, options, depth=None if "**" in rest else len(parts) - fixed)
+        files = list_files(folder, options, depth=None if "**" in rest else rest.count("/") + 1)
         entries = [file for file in files if matches(file.url[len(folder) + 1 :])]
     else:
         paths = sorted(glob.glob(f"{glob.escape(folder)}/{rest}", recursive=True))
@@ -99,4 +122,4 @@ def _glob(pattern: str, options: StorageOptions) -> list[File | str]:
             entries = [entry for entry in entries if isinstance(entry, File)]
     if not entries:
         raise FileNotFoundError(f"No file matches {public(pattern)}.")
-    return entries
+    return [e for e in entries if not (isinstance(e, File) and SIDE_FILE.fullmatch(e.name))] or entries

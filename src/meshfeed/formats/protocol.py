@@ -57,6 +57,8 @@ class Format(ABC):
     name: ClassVar[str]  # the value of `format=`
     suffixes: ClassVar[tuple[str, ...]]  # lower case, with the dot
     index_version: ClassVar[int] = 1  # raise it when `index` changes what it returns
+    partitioned: ClassVar[bool] = False  # whether folder names such as `lang=en` are fields
+    maps_chunks: ClassVar[bool] = False  # whether `read_chunk` may return views of a mapped file
 
     # The user's `columns`, set before `index`, which must not depend on them. A format may skip the other
     # fields when it reads; the source drops any that remain.
@@ -138,13 +140,17 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)  # those of the format
     index_dir: str | None = None
     storage_options: StorageOptions = field(default=None, repr=False)
+    base: str = field(default="", repr=False)  # `Selection.base`
 
 
 class Selection:
     """What the paths name: one folder, or else any files."""
 
-    def __init__(self, folder: str | None, files: list[File] | None, options: StorageOptions) -> None:
+    def __init__(
+        self, folder: str | None, files: list[File] | None, options: StorageOptions, base: str
+    ) -> None:
         self.folder, self._files, self._options = folder, files, options
+        self.base = base  # the deepest folder that all the paths spell out
 
     @functools.cached_property
     def files(self) -> list[File]:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from meshfeed.core.errors import DataError, one_of
@@ -17,7 +17,7 @@ from meshfeed.formats.ipc import ArrowIpc
 from meshfeed.formats.json_rows import Json
 from meshfeed.formats.lines import Lines
 from meshfeed.formats.parquet import Parquet
-from meshfeed.formats.paths import select
+from meshfeed.formats.paths import SIDE_FILE, select
 from meshfeed.formats.protocol import Format, Layout, Request, Selection
 from meshfeed.formats.storage import File, StorageOptions
 from meshfeed.formats.stores import public
@@ -26,12 +26,8 @@ _OWN_FORMATS: tuple[type[Format], ...] = (Parquet, ArrowIpc, Json, Lines, Csv, T
 FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (*_OWN_FORMATS, *binary_formats.FORMATS)}
 LAYOUTS: tuple[Layout, ...] = (SavedDataset(), *binary_formats.LAYOUTS)
 _ALIASES = {"jsonl": "json", "txt": "text"}
-_SIDE_FILE = re.compile(
-    r"(readme|licen[cs]e|notice|changelog)(\.(md|txt|rst))?|dataset_infos?\.json|_success|_(common_)?metadata"
-    r"|_(started|committed)_\d+|.*\.crc",
-    re.IGNORECASE,
-)
 _SIDE_FOLDER = re.compile(r"/(_temporary|__MACOSX|__pycache__)/")
+_OTHER_CODEC = re.compile(r"\.(xz|lzma|lz4|br|snappy|deflate|zip|7z)$", re.IGNORECASE)
 _SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)")
 
 
@@ -52,12 +48,16 @@ def open_source(
         format = _ALIASES.get(one_of("format", format, names), format)
     if split is not None and not isinstance(split, str):
         raise TypeError(f"`split` must be a name such as 'train', but is {split!r}.")
-    folder = None if index_dir is None else os.fspath(index_dir)
-    request = Request(format, _column_names(columns), split, options, folder, storage_options)
+    if not isinstance(storage_options, Mapping | None):
+        raise TypeError(f"`storage_options` must be a dict, but is of type {type(storage_options).__name__}.")
+    folder, columns = None if index_dir is None else os.fspath(index_dir), _column_names(columns)
     selections = select(paths, storage_options)
     whole = selections[0]
+    request = Request(format, columns, split, options, folder, storage_options, whole.base)
     if len(selections) > 1:
-        whole = Selection(None, [file for part in selections for file in part.files], storage_options)
+        whole = Selection(
+            None, [file for part in selections for file in part.files], storage_options, whole.base
+        )
     declared = declared_files(whole, config, split) if format is None or format in FORMATS else None
     for layout in LAYOUTS if declared is None else ():
         if layout.name == format or (format is None and layout.matches(whole)):
@@ -87,7 +87,7 @@ def _data_files(selection: Selection, request: Request) -> list[File]:
     if folder is None:
         if request.split is not None:
             raise ValueError(f"`split` is {request.split!r}, but `paths` names files. Give their folder.")
-        return [file for file in selection.files if not _SIDE_FILE.fullmatch(file.name)] or selection.files
+        return selection.files
     files = [file for path, file in selection.by_path.items() if not _SIDE_FOLDER.search("/" + path)]
     if any(path.startswith("_delta_log/") for path in selection.by_path):
         raise DataError(f"{public(folder)} is a Delta table, which keeps deleted rows. List its live files.")
@@ -101,8 +101,16 @@ def _data_files(selection: Selection, request: Request) -> list[File]:
 
 def _recognised(files: list[File], request: Request) -> list[File]:
     """The files whose names show the format asked for, or any format. If none does, all."""
-    files = [file for file in files if not _SIDE_FILE.fullmatch(file.name)]
+    files = [file for file in files if not SIDE_FILE.fullmatch(file.name)]
     kinds = FORMATS.values() if request.format is None else [FORMATS[request.format]]
+    urls = {file.url for file in files}
+    for file in files:  # skipping these would shorten the dataset
+        stem = _OTHER_CODEC.sub("", file.url)
+        if stem not in urls and any(kind.matches(stem.rpartition("/")[2]) for kind in kinds):
+            raise DataError(
+                f"{file} is compressed in a way that cannot be read. Unpack it, use gzip or zstd, or name the "
+                "other files with a glob."
+            )
     return [file for file in files if any(kind.matches(file.name) for kind in kinds)] or files
 
 

@@ -20,7 +20,8 @@ from meshfeed.formats.storage import MAX_MAPS, File
 
 _FEWEST_FILES = 8  # in a block; fewer are as quick to read one by one
 _OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
-_COPIED_BYTES = 1 << 16  # a short index is not worth a map
+_COPIED_BYTES = 32 << 20  # of all indexes. The rest stay mapped, and cost a look at their files each block.
+_SHORT_BYTES = 1 << 16  # an index that is not worth a map
 _stamp = operator.attrgetter("st_size", "st_mtime_ns")
 
 
@@ -33,6 +34,9 @@ class ScatteredReader:
         count = len(files) if self._usable else 0
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # these keep the addresses valid
         self._data, self._tables, self._sizes = np.zeros((3, count), np.int64)
+        self._room, self._mapped = _COPIED_BYTES, np.zeros(count, bool)
+        self._index_paths, self._index_stamps = np.empty((2, count), object)
+        self.stale = False  # once a mapped index has changed, so that touching it could end the process
         self._paths = np.array([file.url for file in files[:count]], object)
         self._stamps = np.fromiter(((file.size, int(file.version)) for file in files[:count]), object, count)
 
@@ -44,11 +48,15 @@ class ScatteredReader:
         if not self._usable or len(used := np.flatnonzero(np.bincount(numbers))) < _FEWEST_FILES:
             return None
         try:
-            if list(map(_stamp, map(os.stat, self._paths[used]))) != self._stamps[used].tolist():
+            if not _unchanged(self._paths[used], self._stamps[used]):
                 return None
             if not self._open(used[self._tables[used] == 0].tolist()):
                 return None
         except (OSError, DamagedIndex):
+            return None
+        mapped = used[self._mapped[used]]
+        if not _unchanged(self._index_paths[mapped], self._index_stamps[mapped]):
+            self.stale = True
             return None
         pairs = np.empty((len(rows), 2), np.int64)
         _gather(self._tables[numbers] + 8 * rows, np.full(len(rows), 16), pairs.ctypes.data)
@@ -68,12 +76,23 @@ class ScatteredReader:
                 return False
             room -= index.count
             table = np.ascontiguousarray(index.array(self.bounds or ""))
-            table = table.copy() if table.nbytes <= _COPIED_BYTES else table
+            if index.stored and table.nbytes <= max(_SHORT_BYTES, self._room):
+                table, self._room = table.copy(), self._room - table.nbytes
+            elif index.stored:
+                self._index_paths[number], self._index_stamps[number] = index.stored
+                self._mapped[number] = True
             # Of two threads, both take the first one's arrays. The table goes last, as it marks a file open.
             data, table = self._held.setdefault(number, (self.files[number].mapped(), table))
             self._data[number], self._sizes[number] = data.ctypes.data, len(data)
             self._tables[number] = table.ctypes.data
         return True
+
+
+def _unchanged(paths: np.ndarray, stamps: np.ndarray) -> bool:
+    try:
+        return list(map(_stamp, map(os.stat, paths))) == stamps.tolist()
+    except OSError:
+        return False
 
 
 @kernel

@@ -50,7 +50,11 @@ class File:
 
     def check_unchanged(self) -> None:
         try:
-            unchanged = find_file(self.url, self.options) == self
+            if self.is_local:  # every read comes here, so build no `File`
+                status = os.stat(self.url)
+                unchanged = status.st_size == self.size and str(status.st_mtime_ns) == self.version
+            else:
+                unchanged = find_file(self.url, self.options) == self
         except FileNotFoundError:
             unchanged = False
         if not unchanged:
@@ -153,7 +157,7 @@ def map_file(path: str, version: str, size: int) -> np.ndarray:
     """The bytes of one version of a local file. The map lasts as long as any array over it."""
     if not size:
         return np.frombuffer(b"", np.uint8)
-    with pa.memory_map(path) as mapping:
+    with pa.memory_map(os.fsencode(path)) as mapping:
         return np.frombuffer(memoryview(mapping.read_buffer(size)).toreadonly(), np.uint8)
 
 
@@ -206,6 +210,10 @@ def _walk(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
     for entry in list(os.scandir(folder)):
         if not entry.name.startswith("."):
             yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+
+
+def common_folder(urls: list[str]) -> str:
+    return os.path.commonprefix(urls).rpartition("/")[0]  # noqa: RUF071  # `commonpath` would mangle URLs
 
 
 def with_suffix(url: str, suffix: str) -> str:

@@ -27,6 +27,8 @@ _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), 
 _FLAT_LISTINGS = ("s3", "gs:", "gcs:", "hf:")  # these list all depths in one series of requests
 _VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
 _PASSING_STATUSES = (408, 429)  # and all from 500
+_USER = re.compile(r"(?<=://)([^/?]*@|[^/:@?\[]*:(?!\d*(/|$))[^@]*@)")  # a secret key may hold a slash
+_QUERY = re.compile(r"\?[\w-]+=.*")  # any other `?` is a glob's
 
 logger = logging.getLogger("meshfeed")
 T = TypeVar("T")
@@ -44,7 +46,8 @@ def public(url: str) -> str:
     """A URL without its user, password and query string, which may hold a signature."""
     if not is_url(url):
         return url
-    return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0] if is_web(url) else url)
+    url = _USER.sub("", url)
+    return url.partition("?")[0] if is_web(url) else _QUERY.sub("", url)
 
 
 def changed(url: str) -> DataError:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from meshfeed.core.arrow import from_arrow
 from meshfeed.core.columns import Struct
@@ -80,6 +81,20 @@ def require_a_field(file: File, names: Sequence[str], wanted: Sequence[str]) -> 
         )
 
 
+def repeated_bytes(array: pa.Array) -> int:
+    """What the dictionary-encoded parts of an array take once each row has its own copy of its value."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return repeated_bytes(array.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(repeated_bytes, array.flatten()))
+    if not pa.types.is_dictionary(kind):
+        return repeated_bytes(array.values) if kind.num_fields and hasattr(array, "values") else 0
+    if kind.value_type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    return len(array) * array.dictionary.nbytes // max(1, len(array.dictionary))
+
+
 @contextlib.contextmanager
 def arrow_errors(what: str) -> Iterator[None]:
     """Turn Arrow's complaints about data into a `DataError` that says where."""
@@ -94,6 +109,8 @@ def arrow_errors(what: str) -> Iterator[None]:
 @dataclass(kw_only=True)
 class TableFormat(Format):
     """A format whose index has `meta["schema"]`."""
+
+    partitioned = True
 
     types: dict[str, pa.DataType] = field(default_factory=dict, init=False)
 

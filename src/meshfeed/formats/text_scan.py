@@ -120,6 +120,8 @@ class TextFormat(Format):
     separates it from the next: line ends, blank lines or a comma.
     """
 
+    partitioned = True
+
     @abstractmethod
     def splitter(self, file: File) -> Splitter: ...
 
