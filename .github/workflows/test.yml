@@ -18,7 +18,7 @@ jobs:
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15] # x86-64, aarch64, arm64
         versions:
-          - { name: oldest, python: "3.11", jax: "jax==0.8.0" }
+          - { name: oldest, python: "3.11", jax: "jax==0.7.2" }
           - { name: newest, python: "3.13", jax: "jax" }
     steps:
       - uses: actions/checkout@v4

@@ -24,7 +24,7 @@ from meshfeed.mesh.axis_rules import (
 )
 from meshfeed.mesh.tree_structure import Structure
 
-_NO_MESH = Mesh(np.empty((), object), ())  # JAX 0.8 has no `set_mesh(None)`
+_NO_MESH = Mesh(np.empty((), object), ())  # older JAX has no `set_mesh(None)`
 
 
 def abstract_state(init_fn: Callable[[], Any], mesh: Mesh | AbstractMesh, rules: Rules) -> Any:
