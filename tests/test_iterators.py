@@ -3,6 +3,7 @@
 import json
 import time
 import traceback
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -246,3 +247,30 @@ def test_a_host_that_reads_some_rows_of_each_chunk_lets_go_of_old_windows(wide_r
     loader = mf.Loader(wide_rows.shuffle(window_mb=1).batch(40), mf.Rank(0, 4), num_workers=0, prefetch=0)
     with block_rows(10), iter(loader) as batches:
         assert max(batches.stats()["chunk_bytes"] for _ in batches) < 8 << 20
+
+
+def test_rows_before_an_error_are_right_though_the_function_edits_them():
+    def edit(row):
+        row["moved"] = picky(row).pop("id")
+        return row
+
+    with (
+        block_rows(1000),
+        iter(mf.range(100).map(lambda n: {"id": n}).filter(bool).map(edit).batch(19)) as batches,
+    ):
+        assert [n for batch in head(batches, 3) for n in batch["moved"]] == list(range(57))
+        with pytest.raises(KeyError, match="no label"):
+            next(batches)
+
+
+def test_a_stream_that_is_cut_short_in_every_epoch_leaks_nothing():
+    alive = weakref.WeakSet()
+
+    class Row:
+        def __init__(self, number):
+            alive.add(self)
+
+    dataset = mf.range(1000).map(Row).filter(bool).take(5).repeat().batch(5, batch_fn=len)
+    with block_rows(50), iter(mf.Loader(dataset, num_workers=2)) as batches:
+        batches.skip(200)
+        assert len(alive) < 2000

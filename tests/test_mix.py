@@ -141,3 +141,18 @@ def test_a_run_resumes_with_a_phase_added_beyond_its_open_windows(build, early, 
         iter(build({0: [1, 1], early: [1, 0]})).set_state(state)
     with pytest.raises(mf.StateError, match="weights"):
         iter(build([1, 2])).set_state(state)
+
+
+@pytest.mark.parametrize("by", ["rows", "tokens"])
+def test_many_short_phases_keep_a_small_weight(by):
+    parts = [mf.source({"tokens": np.array([[number]])}).repeat() for number in range(2)]
+    mixed = mf.mix(parts, dict.fromkeys(range(0, 20_000, 100), (0.995, 0.005)), by=by)
+    assert abs(next(iter(mixed.batch(20_000)))["tokens"].sum() - 100) <= 1
+
+
+def test_a_bad_row_in_a_token_mix_names_its_record():
+    good = mf.source([{"tokens": [1, 2]}] * 20)
+    rows = iter(mf.mix([mf.source([{"tokens": [1, 2]}] * 9 + [{"tokens": None}]), good], by="tokens"))
+    assert len(head(rows, 17)) == 17
+    with pytest.raises(mf.DataError, match="record 9"):
+        head(rows, 2)

@@ -176,3 +176,20 @@ def test_a_trillion_rows_cost_nothing_to_build_or_to_resume():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 1 << 20
+
+
+def test_zipped_pairs_survive_a_mix_and_are_refused_where_they_cannot(tmp_path):
+    pairs = mf.zip(
+        [write_ids(tmp_path / "a.parquet", 200_000, 10_000).shuffle(), mf.range(200_000).shuffle()]
+    )
+    assert all(row["id"] == n for row, n in mf.mix([pairs] * 8).take(50))
+    shuffled = mf.range(10).shuffle()
+    with pytest.raises(ValueError, match="would not pair up"):
+        mf.zip([shuffled.take(10).repeat(2), shuffled.repeat(2)])
+
+
+def test_batch_means_of_sorted_files_drift_no_more_at_the_end_of_an_epoch(tmp_path):
+    shuffled = write_ids(tmp_path / "a.parquet", 105_000, 500).shuffle(window_mb=10_000 * 64 / 2**20)
+    means = np.array([batch["id"].mean() for batch in shuffled.batch(50)]).reshape(10, -1)
+    drift = [abs(np.corrcoef(tenth[1:], tenth[:-1])[0, 1]) for tenth in means]
+    assert drift[-1] <= max(0.2, *drift[3:7])

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import plain_model as model
+import pyarrow as pa
 import pytest
 from comparing import assert_resumes, block_rows, head
 from hypothesis import given, settings
@@ -251,3 +252,33 @@ def test_bucket_has_few_shapes_little_padding_and_every_row():
     assert_resumes(dataset.skip(62), 3)
     with pytest.raises(mf.DataError, match=r"(?s)last of the `boundaries`, 16.*record"):
         list(source.bucket([16], 8))
+
+
+def test_pad_finds_the_same_fields_in_every_block_and_pad_id_fills_only_ids():
+    rows = [{"t": [1], "weights": [1], "tags": tags} for tags in (["a"], [], ["b"])]
+    with block_rows(1):
+        found = head(mf.source(pa.Table.from_pylist(rows)).pad(2, pad_id=7))
+    assert found == head(mf.source(rows).pad(2, pad_id=7))
+    assert (found[1]["t"], found[1]["weights"], found[1]["tags"]) == ([1, 7], [1, 0], [])
+
+
+def test_a_cache_remembers_that_its_rows_are_packed(tmp_path):
+    with pytest.raises(ValueError, match="before `pack`"):
+        documents([1, 2, 3], [4, 5]).pack(5).cache(tmp_path, version=1).next_token()
+
+
+def test_a_model_sees_each_document_as_if_it_were_alone():
+    def losses(row):
+        """Each token attends to the earlier ones of its segment."""
+        ids, at = row["segment_ids"], np.arange(len(row["inputs"]))
+        seen = ((ids[:, None] == ids) & (at[:, None] >= at)) @ (row["inputs"] * (1 + row["positions"]))
+        return np.abs(seen - row["targets"])[row["loss_mask"]].tolist()
+
+    source = documents([5, 6, 7, 8], [9, 3, 4], [2, 7, 1, 8, 2]).next_token()
+    alone = [loss for row in source.pack(4, max_segments=1) for loss in losses(row)]
+    assert sorted(losses(next(iter(source.pack(12))))) == sorted(alone)
+
+
+def test_rows_that_a_step_added_count_towards_an_epoch():
+    rows = mf.range(30).flat_map(lambda n: range(n * 1000, n * 1000 + 1000)).repeat()
+    assert head(rows.filter(lambda n: n >= 20_000), 1) == [20_000]

@@ -283,3 +283,25 @@ def test_feeds_share_files_of_very_different_sizes():
     rows = mf.concatenate([mf.range(1), mf.range(1, 8), mf.range(8, 1008)]).shuffle().repeat(3)
     seen = np.concatenate(list(mf.Loader(rows.batch(64, feeds=32), num_workers=4)))
     assert np.bincount(seen).tolist() == [3] * 1008
+
+
+def test_large_integers_are_never_rounded():
+    hashes = [2**63 + 5, 2**62 + 1]
+    assert head(mf.source(hashes).batch(2)) == [hashes]
+    assert head(mf.source([{"t": hashes}]).pad(2))[0]["t"] == hashes
+    with pytest.raises(mf.DataError, match=str(2**62 + 1)):
+        mf.source([2**62 + 1, 0.5]).batch(2)[0]
+
+
+def test_a_costly_batch_is_computed_once_for_all_its_rows():
+    calls = []
+    rows = mf.range(4096).batch(512).map(lambda batch: calls.append(1) or batch).unbatch()
+    with block_rows(1):
+        assert len(list(rows)) + len(list(rows.batch(64))) == 4096 + 64
+    assert len(calls) == 16
+
+
+def test_map_columns_is_checked_again_after_rows_that_are_alike():
+    rows = mf.source(np.r_[np.ones(40), np.arange(1000.0)])
+    with pytest.raises(mf.DataError, match="two halves"):
+        list(rows.map_columns(lambda x: x / x.max()))

@@ -199,7 +199,7 @@ class Dataset:
 
     def next_token(self) -> "Dataset":
         """Replace `tokens` by `inputs`, `targets` and `loss_mask`, shifted inside each document."""
-        if late := next((step.name for step in self._step.walk() if step.name in ("pack", "pad")), None):
+        if late := next(filter(self._step.follows, ("pack", "pad")), None):
             raise ValueError(
                 f"After `{late}`, `next_token` would train on targets beyond a document's end. Move it before `{late}`."
             )
@@ -221,7 +221,7 @@ class Dataset:
         default it is split, or an error after `chat` or with a dict of lengths.
         """
         self._require_examples("pack")
-        if any(step.name == "pad" for step in self._step.walk()):
+        if self._step.follows("pad"):
             raise ValueError("After `pad`, `pack` would take the padding for tokens. Use one or the other.")
         return Dataset(Pack(self._step, length, strategy, overflow, pad_id, max_segments))
 
@@ -275,7 +275,7 @@ class Dataset:
         """
         from meshfeed.cache.opening import open_cache  # slow to import, and few pipelines need it
 
-        return Dataset(Read(open_cache(self._step, folder, version)))
+        return Dataset(Read(open_cache(self._step, folder, version), made_by=self._step))
 
     def batch(
         self,

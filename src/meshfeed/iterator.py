@@ -83,6 +83,10 @@ class DatasetIterator:
                 f"The state belongs to another pipeline: {found}. Build the pipeline as it was, or start "
                 f"this one at the same step with `skip({merged['step']})`."
             )
+        if not self._root.streamed_by and merged["cursor"] != (merged["step"] or None):
+            raise StateError(
+                f"The state is damaged: its step is {merged['step']}, its cursor {merged['cursor']!r}."
+            )
         check_feeds(merged, self._run.own.feeds if self._run.own else None)
         if added_phases:
             check_added_phases(self._run, merged, added_phases)

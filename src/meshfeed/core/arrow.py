@@ -93,19 +93,22 @@ class Arrow(Column):
 
     def rows(self) -> list[Any]:
         # A row must look the same whether or not a null shares its block.
-        array, kind = self.array, self.array.type
+        array = self.array
         if array.null_count == len(array):
             return [None] * len(array)
         if array.null_count:
             present = iter(from_arrow(array.drop_null()).rows())
             return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
         rows = array.to_pylist()
-        if _is_list(kind) and _is_numeric_tensor(kind.value_type):
+        if self.holds_number_lists():
             return [
                 row if _holds_null(row) else from_arrow(array[i : i + 1]).rows()[0]
                 for i, row in enumerate(rows)
             ]
         return rows
+
+    def holds_number_lists(self) -> bool:
+        return _is_list(self.array.type) and _is_numeric_tensor(self.array.type.value_type)
 
     @property
     def nbytes(self) -> int:

@@ -7,7 +7,7 @@ list, so no result may depend on which class a block happens to have, or on whic
 import itertools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,7 +34,7 @@ class Column(ABC):
 
     @abstractmethod
     def rows(self) -> list[Any]:
-        """The rows as users see them. Changing one in place changes no source and no cached chunk."""
+        """The rows as users see them. They may be views of this column, but never of a source or chunk."""
 
     @property
     @abstractmethod
@@ -53,6 +53,10 @@ class Column(ABC):
 
     def resolve(self) -> "Column":
         """The column with any deferred work done."""
+        return self
+
+    def copy(self) -> "Column":
+        """The same rows, which a user's function may edit in place without changing these."""
         return self
 
 
@@ -113,6 +117,9 @@ class Dense(Column):
 
     def rows(self) -> list[Any]:
         return self.values.tolist() if self.plain else list(self.owned().values)
+
+    def copy(self) -> "Dense":
+        return self.take(np.arange(len(self)))
 
     def owned(self) -> "Dense":
         """The rows in an array that users may write to, unlike Arrow's."""
@@ -261,6 +268,9 @@ class Objects(Column):
     def rows(self) -> list[Any]:
         return self.values
 
+    def copy(self) -> Self:
+        return type(self)(_copies(self.values))
+
     @property
     def nbytes(self) -> int:
         sample = self.values[:: len(self) // 4 + 1]
@@ -278,6 +288,25 @@ class Objects(Column):
 
 class Sparse(Objects):
     """A field of dict rows that holds `Absent` for the rows without it."""
+
+
+_FIXED = frozenset((int, float, bool, str, bytes, type(None), *np.sctypeDict.values()))
+
+
+def _copies(values: Collection[Any]) -> list[Any]:
+    return list(values if _FIXED.issuperset(map(type, values)) else map(_copy, values))
+
+
+def _copy(value: Any) -> Any:
+    if type(value) is dict and _FIXED.issuperset(map(type, value.values())):
+        return value.copy()
+    if isinstance(value, dict):
+        value = value.copy()
+        value.update(zip(value, _copies(value.values()), strict=True))
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_copies(value))
+    return value.copy() if isinstance(value, np.ndarray | Column) else value
 
 
 def _size_of(value: Any) -> int:
@@ -307,6 +336,9 @@ class Struct(Column):
 
     def slice(self, start: int, stop: int) -> "Struct":
         return self.with_fields({name: field.slice(start, stop) for name, field in self.fields.items()})
+
+    def copy(self) -> "Struct":
+        return self.with_fields({name: field.copy() for name, field in self.fields.items()})
 
     def rows(self) -> list[Any]:
         values = zip(*[field.rows() for field in self.fields.values()], strict=True)

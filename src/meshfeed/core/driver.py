@@ -54,13 +54,17 @@ class Inline:
 class Pace:
     """How many rows one stage puts in a job and how many jobs it keeps in flight. Neither changes a row."""
 
-    def __init__(self, workers: int, lanes: int, fixed_rows: int | None) -> None:
-        self.fixed, self.rows = fixed_rows, fixed_rows or FIRST_ROWS
+    def __init__(self, workers: int, lanes: int, grain: int, fixed_rows: int | None) -> None:
+        self.fixed, self.grain, self._wish = fixed_rows, grain, fixed_rows or FIRST_ROWS
         self.ahead = self._most_ahead = -(-2 * workers // lanes)
         self._lanes = lanes
         self._blocks, self._bytes_so_far = lanes * (self.ahead + 1), 0
         usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
         self._job_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
+
+    @property
+    def rows(self) -> int:
+        return max(1, self._wish // self.grain) * self.grain
 
     def observe(self, rows: int, outcome: Outcome) -> None:
         size = max(1, outcome.peak_bytes)
@@ -76,8 +80,8 @@ class Pace:
             JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds),
         )
         # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
-        wish = max(rows * room, min(self.rows / 2, rows * job_bytes / size))
-        self.rows = max(1, int(min(wish, max(self.rows, 8 * rows), MOST_ROWS)))
+        wish = max(rows * room, min(self._wish / 2, rows * job_bytes / size))
+        self._wish = max(1, int(min(wish, max(self._wish, 8 * rows), MOST_ROWS)))
 
 
 class Driver:
@@ -92,10 +96,10 @@ class Driver:
         self._unfinished: set[Future[Outcome]] = set()
         self._stopped = False
 
-    def pace(self, stage: Hashable, lanes: int) -> Pace:
+    def pace(self, stage: Hashable, lanes: int, grain: int = 1) -> Pace:
         """The pace of a stage, shared by its `lanes` concurrent copies and kept across epochs."""
         if stage not in self._paces:
-            self._paces[stage] = Pace(self.workers.count, lanes, self.fixed_rows)
+            self._paces[stage] = Pace(self.workers.count, lanes, grain, self.fixed_rows)
         return self._paces[stage]
 
     def count(self, step: Node, what: str, amount: float) -> None:
@@ -110,15 +114,18 @@ class Driver:
 
     def result(self, future: Future[Outcome]) -> Outcome:
         outcome = future.result()
-        self._unfinished.discard(future)
+        self.forget(future)
         self.tally.absorb(outcome.tally)
         return outcome
+
+    def forget(self, future: Future[Outcome]) -> None:
+        future.cancel()
+        self._unfinished.discard(future)
 
     def stop(self) -> None:
         self._stopped = True
         for future in self._unfinished.copy():
-            future.cancel()
-        self._unfinished.clear()
+            self.forget(future)
 
 
 class Ahead(Generic[Tag]):
@@ -131,6 +138,11 @@ class Ahead(Generic[Tag]):
         self._driver, self._pace, self._jobs = driver, pace, jobs
         self._pending: deque[tuple[Future[Outcome], int, Tag]] = deque()
         self._end: Exception | None = None
+
+    def __del__(self) -> None:
+        # A `take` or a mix stops reading early, in every epoch of a `repeat`.
+        for future, _, _ in self._pending:
+            self._driver.forget(future)
 
     def start(self) -> "Ahead[Tag]":
         """Submit the first jobs now, so that all feeds warm up together."""

@@ -17,7 +17,7 @@ class StateError(ValueError):
 
 def whole_number(name: str, value: Any, *, least: int | None = 0) -> int:
     """Return the argument `name` as an int, or raise if it is none or is below `least`."""
-    if isinstance(value, bool) or not hasattr(type(value), "__index__") or getattr(value, "ndim", 0):
+    if isinstance(value, bool) or not hasattr(type(value), "__index__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"`{name}` must be an integer, but is {value!r}.")
     number = operator.index(value)
     if least is not None and number < least:

@@ -80,9 +80,7 @@ class Work:
             return
         record = int(block.origin[row or 0, RECORD])
         setattr(error, _BLAMED, record)
-        joined = row is None or any(
-            part.name in ("pack", "batch") for part in step.walk() if part is not step
-        )
+        joined = row is None or not step.verbs.isdisjoint(("pack", "batch"))
         rows = "rows that start with " if joined else ""
         error.add_note(f"meshfeed: raised in {step.label()}, on {rows}{self.run.locate(record)}.")
 

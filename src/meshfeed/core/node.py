@@ -23,6 +23,10 @@ class Node:
         self.length: int | None = only.length if only else None
         self.endless: bool = any(parent.endless for parent in parents)
         self.streamed_by: str | None = next((p.streamed_by for p in parents if p.streamed_by), None)
+        self.grain: int = max(
+            (p.grain for p in parents), default=1
+        )  # rows that cost no more than one of them
+        self.verbs: frozenset[str] = frozenset().union(*(p.verbs | {p.name} for p in parents))  # before this
 
         # What decides the default number of feeds.
         self.shuffled: bool = any(parent.shuffled for parent in parents)
@@ -35,6 +39,10 @@ class Node:
         self.batch_shape: tuple[int, ...] | None = only.batch_shape if only else None
         self.short_batches: bool = any(parent.short_batches for parent in parents)
         self.padded: bool = only.padded if only else False
+
+    def follows(self, verb: str) -> bool:
+        """Whether these rows have been through such a step, perhaps before a cache."""
+        return verb == self.name or verb in self.verbs
 
     def become_stream(self) -> None:
         self.length, self.past_cut = None, True

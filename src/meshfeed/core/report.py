@@ -3,6 +3,7 @@
 from typing import Any
 
 from meshfeed.core.jobs import Run
+from meshfeed.core.node import Node
 from meshfeed.core.tally import Tally
 
 TOTALS = ("dropped_rows", "truncated_tokens", "skipped_images")
@@ -12,11 +13,13 @@ def report(run: Run, tally: Tally) -> dict[str, Any]:
     """Each step's figures in running order, and the totals of what was lost on the way."""
     by_number, steps = tally.by_step(), []
     counted = {step: by_number[number] for number, step in enumerate(run.steps)}
-    carried: dict[str, float] = {}
+    reported: dict[Node, dict[str, float]] = {}
     for step in run.steps:
         figures = {"seconds": 0.0, "rows": 0} | {k: v for k, v in counted[step].items() if k[0] != "_"}
-        figures |= {what: figures.get(what, 0) + amount for what, amount in carried.items() if what != "rows"}
-        carried = figures if step.hidden else {}
+        for hidden in filter(lambda parent: parent.hidden, step.parents):
+            extra = {what: amount for what, amount in reported[hidden].items() if what != "rows"}
+            figures |= {what: figures.get(what, 0) + amount for what, amount in extra.items()}
+        reported[step] = figures
         if not step.hidden:
             if cells := figures.pop("cells", 0):
                 figures["fill"] = figures.get("tokens", 0) / cells

@@ -9,13 +9,17 @@ import pyarrow as pa
 from meshfeed.core.arrow import from_arrow, from_table
 from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Sparse, Struct
 from meshfeed.core.errors import DataError
-from meshfeed.core.views import as_fields, field_of, is_numeric, show, tighten
+from meshfeed.core.views import as_fields, exact_array, field_of, is_numeric, show, tighten
 
 OnRagged = Callable[[list[Any], str], np.ndarray]
 
 
+def _where(path: str) -> str:
+    return f"the field {path}" if path else "the rows"
+
+
 def refuse_ragged(rows: list[Any], path: str) -> np.ndarray:
-    where = f"the field {path}" if path else "the rows"
+    where = _where(path)
     if any(row is None for row in rows):
         raise DataError(f"`batch` found None among numbers in {where}. `filter` such rows, or `map` them.")
     if len(set(map(_shape_of, rows))) == 1:
@@ -57,7 +61,9 @@ def stack(column: Column, on_ragged: OnRagged = refuse_ragged, path: str = "") -
     if not any(map(holds_numbers, rows)):
         return object_array(rows)
     try:
-        stacked = np.array(rows)
+        stacked = exact_array(rows, _where(path))
+    except DataError:
+        raise
     except ValueError:
         return on_ragged(rows, path)
     if stacked.dtype.kind in "US" or any(row is None for row in rows):

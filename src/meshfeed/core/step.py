@@ -78,7 +78,10 @@ class BlockJob(Job):
 
     def compute(self, work: Work, start: int, stop: int) -> Block:
         block = join_blocks(self.blocks, self.places).slice(start, stop)
-        return through(self.chain, Block(block.data.resolve(), block.origin.copy()), work, start)
+        data = block.data.resolve()
+        if any(work.run.steps[number].action.user_code for number in self.chain):
+            data = data.copy()  # a function may edit its rows, and a job may be done twice
+        return through(self.chain, Block(data, block.origin.copy()), work, start)
 
 
 def through(chain: tuple[int, ...], block: Block, work: Work, first_ticket: int) -> Block:
@@ -91,12 +94,13 @@ def through(chain: tuple[int, ...], block: Block, work: Work, first_ticket: int)
 
 def scan(driver: Driver, step: Step, chain: tuple[int, ...], scope: Scope, cursor: Cursor) -> Ahead[Trail]:
     """Jobs over an indexed step from `cursor` on, each tagged with the trail of its input rows."""
-    pace = driver.pace((step, chain), scope.lanes)
+    pace = driver.pace((step, chain), scope.lanes, step.grain)
     number, length = driver.run.numbers[step], step.share_length(scope.share, scope.feeds)
 
     def jobs(first: int) -> Iterator[tuple[Job, Trail]]:
         while length is None or first < length:
-            size = pace.rows if length is None else min(pace.rows, length - first)
+            size = pace.rows - first % pace.grain
+            size = size if length is None else min(size, length - first)
             trail = Trail(partial(int, first))
             trail.extend(partial(add, first + 1), 0, size)
             yield ReadJob(number, chain, scope, first, size), trail

@@ -87,14 +87,35 @@ def as_ragged(column: Column, name: Any) -> Ragged:
         return Ragged.from_offsets(values, np.arange(count + 1) * length)
     arrays = [_as_sequence(row, name) for row in column.rows()]
     # An empty list has no type of its own, and must not turn the others into floats.
-    filled = [array for array in arrays if len(array)] or [np.zeros(0, np.int32)]
+    filled = [array for array in arrays if len(array)] or arrays[:1] or [np.zeros(0, np.int64)]
     if len(shapes := {array.shape[1:] for array in filled}) > 1:
         raise DataError(f"The rows of {name!r} must agree after their first axis, but have {sorted(shapes)}.")
-    return Ragged.from_offsets(np.concatenate(filled), offsets_of(np.array([len(a) for a in arrays], int)))
+    values = np.concatenate(filled)
+    if values.dtype == np.float64 and any(array.dtype.kind in "iu" for array in filled):
+        values = exact_array([value for array in filled for value in array.tolist()], f"the field {name!r}")
+    return Ragged.from_offsets(values, offsets_of(np.array([len(array) for array in arrays], int)))
+
+
+def exact_array(values: list[Any], where: str) -> np.ndarray:
+    """`np.array`, without its silent rounding of large integers beside floats or each other."""
+    array = np.array(values)
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():
+        numbers = np.array(values, object).ravel().tolist()
+        integers = [int(number) for number in numbers if isinstance(number, int | np.integer)]
+        if len(integers) == len(numbers) and min(integers) >= 0:
+            return np.array(integers, np.uint64).reshape(array.shape)
+        if rounded := next((number for number in integers if float(number) != number), None):
+            raise DataError(
+                f"No one type holds {rounded} and the other numbers in {where}. Convert them with `map`."
+            )
+    return array
 
 
 def _as_sequence(row: Any, name: Any) -> np.ndarray:
-    array = np.asarray(None if isinstance(row, str | bytes | dict) else row)
+    if isinstance(row, list):
+        array = exact_array(row, f"the field {name!r}") if row else np.zeros(0, np.int64)
+    else:
+        array = np.asarray(None if isinstance(row, str | bytes | dict) else row)
     if array.ndim == 0 or not is_numeric(array.dtype):
         raise DataError(
             f"The field {name!r} must hold sequences of numbers, but a row holds {show(row)}. "
@@ -124,7 +145,7 @@ def tighten(column: Column) -> Column:
         items = {i: Objects(list(values)) for i, values in enumerate(zip(*rows, strict=True))}
         return tighten(Struct(items, as_tuple=True))
     if kind in (int, float, bool):
-        values = np.array(rows)
+        values = np.array(rows)  # integers beyond int64 give another type
         return Dense(values, plain=True) if values.dtype == np.dtype(kind) else column
     if issubclass(kind, np.number | np.bool_):
         return Dense(np.array(rows))

@@ -58,6 +58,8 @@ class RangeSource(Source):
 
 class ArraySource(InMemory):
     def __init__(self, array: Any) -> None:
+        if type(array).__name__ == "MaskedArray":
+            raise TypeError("`mf.source` would ignore a masked array's mask. Pass `array.filled(value)`.")
         self.array = np.asarray(array)
         if not self.array.ndim:
             raise TypeError(
@@ -65,10 +67,13 @@ class ArraySource(InMemory):
             )
         self.count = len(self.array)
 
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | {"dtype": self.array.dtype.name, "shape": list(self.array.shape[1:])}
+
     def read(self, records: np.ndarray) -> Column:
         values = Dense(self.array).take(records).values
-        if values.dtype == object and values.ndim == 1:
-            return Objects(_fresh(values.tolist()))
+        if values.dtype.kind in "OUST" and values.ndim == 1:
+            return Objects(values.tolist()).copy()
         return Dense(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
 
 
@@ -76,11 +81,14 @@ class ArrowSource(InMemory):
     """Reads each chunk of a table where it lies, since joining them would copy a mapped table."""
 
     def __init__(self, data: Any) -> None:
-        self.count = len(data)
+        self.count, self.names = len(data), getattr(data, "column_names", None)
         chunks = data.to_batches() if isinstance(data, pa.Table) else getattr(data, "chunks", [data])
         self.parts = [chunk for chunk in chunks if len(chunk)]
         self.offsets = offsets_of(np.array([len(part) for part in self.parts], np.int64))
         self._columns: dict[int, Column] = {}
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | ({"fields": self.names} if self.names else {})
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_columns": {}}
@@ -120,23 +128,4 @@ class SequenceSource(InMemory):
         self.rows, self.count = rows, len(rows)
 
     def read(self, records: np.ndarray) -> Column:
-        return Objects(_fresh([self.rows[record] for record in records.tolist()]))
-
-
-_MUTABLE = frozenset((dict, list, tuple, np.ndarray))
-
-
-def _fresh(values: list[Any]) -> list[Any]:
-    """Copies of the containers and arrays, so that a function that edits its row cannot edit the source."""
-    return values if _MUTABLE.isdisjoint(map(type, values)) else list(map(_fresh_value, values))
-
-
-def _fresh_value(value: Any) -> Any:
-    kind = type(value)
-    if kind is dict:
-        if _MUTABLE.isdisjoint(map(type, value.values())):
-            return value.copy()
-        return dict(zip(value, map(_fresh_value, value.values()), strict=True))
-    if kind is list or kind is tuple:
-        return kind(_fresh(list(value)))
-    return value.copy() if kind is np.ndarray else value
+        return Objects([self.rows[record] for record in records.tolist()]).copy()

@@ -1,7 +1,7 @@
 """Runs a `Transform` as a step. Consecutive ones share a job."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -73,12 +73,15 @@ class Apply(Step):
             outcomes = relay(driver, reader, chain, driver.pace(self, scope.lanes))
         else:
             outcomes = scan(driver, base, chain, scope, inner)
-        return self._spans(outcomes, expands, skipped)
+        return self._spans(outcomes, expands, skipped, partial(_laps, driver, scope, self))
 
-    def _spans(self, outcomes: Ahead[Trail], expands: bool, skipped: int) -> Iterator[Span]:
-        barren = 0
+    def _spans(
+        self, outcomes: Ahead[Trail], expands: bool, skipped: int, laps: Callable[[], float]
+    ) -> Iterator[Span]:
+        barren, barren_since = 0, 0.0
         for outcome, trail in outcomes:
             block = outcome.block
+            barren_since = barren_since if barren or len(block) or not self.endless else laps()
             barren = 0 if len(block) else barren + trail.count
             if len(block) > skipped:
                 cursor = partial(_cursor, trail, block.origin[:, TICKET].copy(), expands, skipped)
@@ -86,8 +89,14 @@ class Apply(Step):
             skipped = 0
             if outcome.error:
                 raise outcome.error
-            if self.endless and barren >= barren_rows(self):
+            if self.endless and barren >= barren_rows(self) and laps() > barren_since + 1:
                 raise barren_error(self)
+
+
+def _laps(driver: Driver, scope: Scope, step: Step) -> float:
+    """How often the feeds have been round all shares. Rows do not tell, once a step has added some."""
+    epochs = (driver.tally.peaks.get((driver.run.numbers[s], "epoch"), 0) for s in step.walk())
+    return max(epochs) / scope.feeds
 
 
 def _cursor(trail: Trail, tickets: np.ndarray, expands: bool, skipped: int, row: int) -> Cursor:

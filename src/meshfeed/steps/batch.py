@@ -62,6 +62,7 @@ class Batch(Step):
         if any(isinstance(step, Batch) and step.asked_feeds > 1 for step in parent.walk()):
             raise ValueError("Only a pipeline's last `batch` deals it into feeds. Move `feeds` to that one.")
         self.feeds, self.asked_feeds = choose_feeds(parent, self.shape[-1], feeds), feeds or 1
+        self.grain = -(-self.grain // math.prod(self.shape))
         self.passes_feeds, self.padded = self.endless, self.pad
         self.short_batches = not (self.endless or self.drop or self.pad)
         if parent.length is not None:
@@ -88,8 +89,14 @@ class Batch(Step):
 
     def rows_at(self, request: Request) -> Block:
         deal = Deal(self, self.feeds, request.scope, request.work.run.own)
+        if self.drop and self.length is not None:
+            ends = np.count_nonzero(request.positions == self.length - 1)
+            request.work.count(self, "dropped_rows", int(ends) * self._remainder())
         rows, valid = self.read_slots(request, deal, 0, len(request.positions) * deal.slots)
         return self.cut(request, deal, rows, valid.reshape(len(request.positions), deal.slots))
+
+    def _remainder(self) -> int:
+        return int(self._feed_rows.sum()) - (self.length or 0) * math.prod(self.shape)
 
     def read_slots(self, request: Request, deal: Deal, start: int, stop: int) -> tuple[Block, np.ndarray]:
         """The rows for a range of the slots of the requested batches, and which slots have one."""
@@ -140,7 +147,10 @@ class Batch(Step):
     def open(self, driver: Driver, scope: Scope, cursor: Cursor) -> Iterator[Span]:
         if scope.dealt and not self.streamed_by:
             return super().open(driver, scope, cursor)
-        deal, pace = Deal(self, self.feeds, scope, driver.run.own), driver.pace(self, scope.lanes)
+        deal, grain = Deal(self, self.feeds, scope, driver.run.own), self.parents[0].grain
+        pace = driver.pace(
+            self, scope.lanes, 1 if self.streamed_by or grain == 1 else grain * max(1, len(deal.running))
+        )
         if self.streamed_by:
             body, tail = split_chain(self.parents[0], keeping_rows=True)
             cursor, inner = (
@@ -170,9 +180,7 @@ class Batch(Step):
                 yield job, group, stop == len(valid)
             first += count
         if self.drop and self.length is not None:
-            driver.count(
-                self, "dropped_rows", int(self._feed_rows.sum()) - self.length * math.prod(self.shape)
-            )
+            driver.count(self, "dropped_rows", self._remainder())
 
     def _stream_jobs(
         self,

@@ -21,7 +21,10 @@ class Concatenate(Step):
     name = "concatenate"
 
     def __init__(self, parts: Sequence[Step]) -> None:
+        # Spliced, so that adding parts one at a time makes no deep tree.
+        parts = [p for part in parts for p in (part.parents if isinstance(part, Concatenate) else (part,))]
         super().__init__(*parts)
+        self.epoch_rows = sum(part.epoch_rows for part in parts)
         if self.endless:
             number = next(number for number, part in enumerate(parts) if part.endless)
             raise ValueError(

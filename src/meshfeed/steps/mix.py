@@ -17,7 +17,8 @@ from meshfeed.core.node import Node
 from meshfeed.core.request import Request, Scope
 from meshfeed.core.spans import Cursor, Reader, Span, Trail
 from meshfeed.core.step import Step, first_row_of
-from meshfeed.steps.mix_turns import RowTurns, TokenTurns, Turns
+from meshfeed.steps.apply import Apply
+from meshfeed.steps.mix_turns import CheckTokens, RowTurns, TokenTurns, Turns
 from meshfeed.steps.mix_weights import Interleaving, parse_schedule
 
 RARE_SHARE = 1e-3
@@ -30,12 +31,14 @@ class Mix(Step):
     name = "mix"
 
     def __init__(self, parts: Sequence[Step], weights: Any, by: str) -> None:
-        super().__init__(*parts)
+        super().__init__(
+            *(Apply(part, CheckTokens(), hidden=True) if by == "tokens" else part for part in parts)
+        )
         self.by, self.schedule = one_of("by", by, ("rows", "tokens")), parse_schedule(weights, len(parts))
         table = np.array(list(self.schedule.values()))
         self._rare = (table < RARE_SHARE * table.sum(1, keepdims=True)).any(0)
         self._orders: dict[int, Interleaving] = {}
-        self.past_cut, self.defers_work = True, any(part.defers_work for part in parts)
+        self.past_cut, self.defers_work = True, any(part.defers_work for part in self.parents)
         self.endless = all(part.endless or not used for part, used in zip(parts, table.max(0), strict=True))
         if by == "tokens":
             self.become_stream()

@@ -16,9 +16,10 @@ def with_added_phases(root: Step, saved: Fingerprint) -> tuple[Fingerprint, dict
     """The saved fingerprint as if its mixes had always had their new phases, and where those begin."""
     saved, added = list(saved), {}
     steps = [step for step in root.walk() if not step.hidden]
+    reordered = {below for step in steps if step.name in ("repeat", "shuffle") for below in step.walk()}
     for number, (step, now) in enumerate(zip(steps[: len(saved)], root.fingerprint(), strict=False)):
         before = saved[number].get("weights")
-        if not (isinstance(step, Mix) and step.endless and isinstance(before, dict)):
+        if not (isinstance(step, Mix) and step not in reordered and isinstance(before, dict)):
             continue
         if before != now["weights"] and all(now["weights"].get(at) == w for at, w in before.items()):
             added[step] = min(int(start) for start in now["weights"].keys() - before.keys())
@@ -28,7 +29,7 @@ def with_added_phases(root: Step, saved: Fingerprint) -> tuple[Fingerprint, dict
 
 def check_added_phases(run: Run, state: State, added: dict[Mix, int]) -> None:
     """Replay what the state depends on, such as open packing windows, to see how far it reaches."""
-    root, run, tally = run.root, Run(run.root, run.own), Tally()
+    root, run, tally = run.root, Run(run.root, run.own if run.root.streamed_by else None), Tally()
     assert isinstance(root, Step)
     if root.streamed_by and state["step"]:
         next(root.open(Driver(run, Inline(run), tally, fixed_rows=16), Scope(), state["cursor"]), None)

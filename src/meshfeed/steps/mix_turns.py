@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshfeed.core.block import Block
 from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.kernels import kernel
 from meshfeed.core.spans import Cursor, Span
 from meshfeed.core.stacking import stack
-from meshfeed.core.views import as_fields, as_ragged, field_of
+from meshfeed.core.transform import Call, Transform
+from meshfeed.core.views import as_fields, as_ragged, field_of, tighten
 from meshfeed.steps.mix_weights import Interleaving, Schedule, feed_starts
 
 TOKEN_FIELDS = ("tokens", "inputs", "input_ids")
@@ -66,7 +68,10 @@ class TokenTurns:
     def next(self, count: int) -> Turns:
         phase = int(self._starts.searchsorted(self._tokens, "right")) - 1
         if self._phase != self._starts[phase]:
-            self._phase, self._spent = int(self._starts[phase]), np.zeros_like(self._spent)
+            # What each part is owed carries over, or many short phases would round a small weight to zero.
+            shares = self._weights[self._starts.searchsorted(self._phase, "right") - 1] * self._spent.sum()
+            self._spent = np.rint(self._spent - shares).astype(np.int64) * (self._weights[phase] > 0)
+            self._phase = int(self._starts[phase])
         first, start, spent = self._tokens, self._phase, self._spent.copy()
         room = int(self._starts[phase + 1]) - first if phase + 1 < len(self._starts) else 1 << 62
         chosen, done = np.empty((2, count), np.int64), 0
@@ -93,7 +98,6 @@ def _peek(spans: Iterator[Span], queue: deque[Span | Exception]) -> Iterator[np.
     """Yields a part's token counts, and queues its rows for their turn. An error waits its turn too."""
     try:
         for span in spans:
-            span = span._replace(block=span.block.with_data(span.block.data.resolve()))
             lengths = token_counts(span.block.data)
             queue.append(span)
             yield from np.split(lengths, range(LOOKAHEAD, len(lengths), LOOKAHEAD))
@@ -107,6 +111,17 @@ def _replay(queue: deque[Span | Exception]) -> Iterator[Span]:
         if isinstance(item, Exception):
             raise item
         yield item
+
+
+class CheckTokens(Transform):
+    """Finds, on the workers and by its record, a row whose tokens cannot be counted."""
+
+    name = "mix"
+
+    def apply(self, block: Block, call: Call) -> Block:
+        rows = tighten(block.data)
+        token_counts(rows)
+        return block.with_data(rows)
 
 
 def token_counts(rows: Column) -> np.ndarray:

@@ -59,16 +59,14 @@ class Interleaving:
         self.leaves = 1 << (self.parts - 1).bit_length()
         self.starts = feed_starts(schedule, feeds)
         self.slopes = np.array([self._slopes(weights) for weights in schedule.values()], np.int64)
-        self.offsets = np.array(
-            [
-                [self._offsets(slopes, feed * ONE // feeds) for feed in range(feeds)]
-                for slopes in self.slopes.tolist()
-            ]
-        )
+        self.offsets = np.zeros((len(schedule), feeds, self.leaves), np.int64)
         self.earlier = np.zeros((len(schedule), feeds, self.parts), np.int64)  # rows given in earlier phases
-        for phase in range(1, len(schedule)):
-            for feed in range(feeds):
-                self.earlier[phase, feed] = self._counts(phase - 1, feed, int(self.starts[phase]))
+        for feed in range(feeds):
+            self.offsets[0, feed] = self._offsets(self.slopes[0].tolist(), feed * ONE // feeds)
+            for phase in range(1, len(schedule)):
+                # Remainders carry over, or many short phases would round a small weight to zero.
+                ended = self._counts(phase - 1, feed, int(self.starts[phase]))
+                self.earlier[phase, feed], self.offsets[phase, feed] = ended
 
     def _slopes(self, weights: list[float]) -> list[int]:
         totals = (
@@ -93,13 +91,14 @@ class Interleaving:
             offsets[2 * node + 1] = (offsets[node] - left) * ONE // (right or 1) % ONE if root else 0
         return offsets[: self.leaves]
 
-    def _counts(self, phase: int, feed: int, position: int) -> np.ndarray:
+    def _counts(self, phase: int, feed: int, position: int) -> tuple[np.ndarray, list[int]]:
+        """Each part's rows before a position, and each node's remainder there."""
         slopes, offsets = self.slopes[phase].tolist(), self.offsets[phase, feed].tolist()
         counts = [position - int(self.starts[phase])] * (2 * self.leaves)
         for node in range(1, self.leaves):
-            counts[2 * node + 1] = (counts[node] * slopes[node] + offsets[node]) // ONE
+            counts[2 * node + 1], offsets[node] = divmod(counts[node] * slopes[node] + offsets[node], ONE)
             counts[2 * node] = counts[node] - counts[2 * node + 1]
-        return self.earlier[phase, feed] + counts[self.leaves :][: self.parts]
+        return self.earlier[phase, feed] + counts[self.leaves :][: self.parts], offsets
 
     def length(self, rows: Sequence[int | None]) -> int | None:
         """The first position whose part, of these lengths, has run out; None if there is none."""
@@ -107,7 +106,7 @@ class Interleaving:
 
         def fits(position: int) -> bool:
             phase = int(self.starts.searchsorted(position, "right")) - 1
-            return bool((self._counts(phase, 0, position) <= limits).all())
+            return bool((self._counts(phase, 0, position)[0] <= limits).all())
 
         low, high = 0, ONE >> 2
         if fits(high):

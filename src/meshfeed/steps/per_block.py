@@ -13,18 +13,27 @@ from meshfeed.core.transform import Call
 from meshfeed.core.views import show
 from meshfeed.steps.per_row import UserFunction
 
-CHECKED_ROWS = 256
+CHECKED_ROWS = 64
 
 
 class _OnColumns(UserFunction):
     def result(self, block: Block, call: Call) -> Column:
-        if len(block) > 1 and not call.notes.get("independent"):
-            self._check_independence(block.data.slice(0, CHECKED_ROWS))
-            call.notes["independent"] = True
+        notes, count = call.notes, len(block)
+        # The first rows of sorted data are often alike, so check again at blocks 2, 4, 8 and so on.
+        seen = notes["blocks"] = notes.get("blocks", 0) + (count > 1)
+        sample = np.arange(0, count, -(-count // CHECKED_ROWS))
+        if count > 1 and not seen & (seen - 1) and not self._is_independent(block.data.take(sample)):
+            notes["mixes rows"] = True
+        if notes.get("mixes rows"):
+            raise DataError(
+                f"The function of `{self.name}` gives other results for a block than for its two halves, so "
+                "batches would depend on the block size. It must treat each row on its own and use no random "
+                "numbers. To mix rows, `map` after `batch`; for random numbers, use `random_map`."
+            )
         return self._call(block.data)
 
     def _call(self, rows: Column) -> Column:
-        result = unstack(self.fn(map_leaves(_for_user, stack(rows, object_array))))
+        result = unstack(self.fn(map_leaves(_for_user, stack(rows, _of_arrays))))
         if len(result) != len(rows):
             raise DataError(
                 f"`{self.name}` gave its function {len(rows)} rows and got {len(result)} back. "
@@ -32,16 +41,17 @@ class _OnColumns(UserFunction):
             )
         return result
 
-    def _check_independence(self, rows: Column) -> None:
-        everything, half = np.arange(len(rows)), len(rows) // 2
-        whole = self._call(rows.take(everything))  # copies, in case the function writes into its input
-        halves = concat([self._call(rows.take(everything[:half])), self._call(rows.take(everything[half:]))])
-        if not _same(whole.rows(), halves.rows()):
-            raise DataError(
-                f"The function of `{self.name}` gives other results for a block than for its two halves, so "
-                "batches would depend on the block size. It must treat each row on its own and use no random "
-                "numbers. To mix rows, `map` after `batch`; for random numbers, use `random_map`."
-            )
+    def _is_independent(self, rows: Column) -> bool:
+        half = len(rows) // 2
+        whole, *parts = (
+            self._call(rows.slice(*part).copy()) for part in [(0, len(rows)), (0, half), (half, len(rows))]
+        )
+        return _same(whole.rows(), concat(parts).rows())
+
+
+def _of_arrays(rows: list[Any], path: str) -> np.ndarray:
+    """Rows of differing shapes. Each is an array, as it would be among rows of one shape."""
+    return object_array([np.array(row) if isinstance(row, list) else row for row in rows])
 
 
 def _for_user(array: np.ndarray) -> np.ndarray:
@@ -56,12 +66,14 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(_same, a, b))
     a, b = np.asarray(a), np.asarray(b)
+    if np.array_equal(a, b):
+        return True
     if a.shape == b.shape and a.dtype.kind in "fcV":  # a matrix product may round differently by shape
         scale = np.nanmax(np.abs(a.astype(complex)), initial=0)
         return np.allclose(
             a.astype(complex), b.astype(complex), 1e-4, 1e-5 * min(scale, 1e30), equal_nan=True
         )
-    return np.array_equal(a, b)
+    return False
 
 
 class MapColumns(_OnColumns):

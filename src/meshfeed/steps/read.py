@@ -13,13 +13,16 @@ from meshfeed.core.step import Step
 
 
 class Read(Step):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, *, made_by: Step | None = None) -> None:
         super().__init__()
         if source.count > 1 << RECORD_BITS:
             raise ValueError(f"A source may hold 2**{RECORD_BITS} records, but this one has {source.count}.")
         self.name, self.source, self.sources = source.name, source, (source,)
         self.length = self.epoch_rows = int(source.count)
         self.chunked = source.chunks is not None
+        if made_by:  # a cache, whose rows are still packed or batched
+            self.verbs, self.batch_shape = made_by.verbs | {made_by.name}, made_by.batch_shape
+            self.padded, self.short_batches = made_by.padded, made_by.short_batches
 
     def arguments(self) -> dict[str, Any]:
         return self.source.arguments()

@@ -47,9 +47,10 @@ class Shuffle(Step):
         if parent.chunked and parent.length:
             chunks = parent.chunks()
             if chunks is None:
+                step = "mix" if parent.follows("mix") else "repeat"
                 raise ValueError(
-                    "`shuffle` after a `mix` of chunked data would decode a chunk for every row. "
-                    "Move `shuffle` before the `mix`, onto each part."
+                    f"`shuffle` after this `{step}` of chunked data would decode a chunk for every row. "
+                    f"Move `shuffle` before the `{step}`."
                 )
             rows = np.diff(chunks.offsets)
             sizes = np.maximum(chunks.sizes, LEAST_ROW_BYTES * rows)

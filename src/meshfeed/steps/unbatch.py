@@ -44,6 +44,7 @@ class Unbatch(Step):
         assert parent.batch_shape
         self.size, self.passes_feeds = parent.batch_shape[0], self.endless
         self.batch_shape, self.short_batches = parent.batch_shape[1:] or None, False
+        self.grain *= self.size
         self.padded = parent.padded and bool(self.batch_shape)
         if parent.length is not None:
             self.length = parent.length * self.size if rows is None else rows

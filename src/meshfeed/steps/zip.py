@@ -17,7 +17,9 @@ from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
 from meshfeed.core.spans import Cursor, Reader, Span, Trail
 from meshfeed.core.step import Step
+from meshfeed.steps.repeat import Repeat
 from meshfeed.steps.shuffle import Shuffle
+from meshfeed.steps.slice import Slice
 
 
 class Zip(Step):
@@ -39,15 +41,23 @@ class Zip(Step):
         # Feeds would pair other rows than one feed does, unless all parts are cut alike.
         if self.streamed_by or (self.endless and len(set(map(_route, self.parents))) > 1):
             self.one_feed_by = self.one_feed_by or self.name
-        shuffles = [
-            next(filter(lambda s: isinstance(s, Shuffle), [*p.walk()][::-1]), None) for p in self.parents
-        ]
-        for a, b in combinations([step for step in shuffles if isinstance(step, Shuffle)], 2):
-            if (a.seed, a.length) == (b.seed, b.length) and not a.orders_like(b):
-                raise ValueError(
-                    f"Two parts of this `zip` were shuffled with seed {a.seed}, but their files are chunked "
-                    "differently, so their rows would not pair up. Move `shuffle` after the `zip`."
-                )
+        self._paired = False
+        for (a, after_a), (b, after_b) in combinations(filter(None, map(_last_shuffle, self.parents)), 2):
+            if a.seed == b.seed and (a.length == b.length or self.length is not None):
+                self._paired = True
+                if a.length != b.length or after_a != after_b or not a.orders_like(b):
+                    raise ValueError(
+                        f"Two parts of this `zip` were shuffled with seed {a.seed}, but are chunked, sliced or "
+                        "repeated differently, so their rows would not pair up. Move `shuffle` after the `zip`, "
+                        "or give unrelated parts different seeds."
+                    )
+
+    def window_bytes(self, parts: int) -> int:
+        return super().window_bytes(1 if self._paired else parts)
+
+    def _scopes(self, scope: Scope) -> list[Scope]:
+        # In a mix, windows would shrink, and only chunked parts' orders would change.
+        return (scope._replace(parts=1) if self._paired else scope).for_parents(self.parents)
 
     def arguments(self) -> dict[str, Any]:
         return {"parts": len(self.names) if self.as_tuple else self.names}
@@ -56,7 +66,7 @@ class Zip(Step):
         return next((part.chunks() for part in self.parents if part.chunked), None)
 
     def rows_at(self, request: Request) -> Block:
-        scopes = request.scope.for_parents(self.parents)
+        scopes = self._scopes(request.scope)
         return self._pair(
             request.work.run,
             [p.read(request._replace(scope=s)) for p, s in zip(self.parents, scopes, strict=True)],
@@ -72,7 +82,7 @@ class Zip(Step):
     def open(self, driver: Driver, scope: Scope, cursor: Cursor) -> Iterator[Span]:
         if not self.streamed_by:
             return super().open(driver, scope, cursor)
-        scopes = scope._replace(lanes=scope.lanes * len(self.parents)).for_parents(self.parents)
+        scopes = self._scopes(scope._replace(lanes=scope.lanes * len(self.parents)))
         starts = zip(self.parents, scopes, cursor or [None] * len(scopes), strict=True)
         return self._spans(
             driver.run, [Reader(part.open(driver, scope, at), at) for part, scope, at in starts]
@@ -89,6 +99,17 @@ class Zip(Step):
             raise DataError(
                 f"`zip` needs parts of one length, but parts {going} outlast the others. Use `take`."
             )
+
+
+def _last_shuffle(step: Step) -> tuple[Shuffle, list[str]] | None:
+    """A part's shuffle, and the steps that move its rows afterwards."""
+    moves = []
+    while not isinstance(step, Shuffle):
+        if len(step.parents) != 1:
+            return None
+        moves += [str(step.arguments())] * isinstance(step, Slice | Repeat)
+        step = step.parents[0]
+    return step, moves
 
 
 def _route(step: Step) -> tuple[Any, ...]:

@@ -56,7 +56,7 @@ def split(lengths: np.ndarray, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def filler(name: str, dtype: np.dtype, pad_id: int) -> Any:
     """`pad_id` for ids, and zero for masks, weights and features, so that padding never counts."""
-    if dtype.kind not in "iu" or str(name).endswith("mask"):
+    if dtype.kind not in "iu" or str(name).endswith(("mask", "weight", "weights", "type_ids")):
         return np.zeros((), dtype)[()]
     if not np.iinfo(dtype).min <= pad_id <= np.iinfo(dtype).max:
         raise DataError(

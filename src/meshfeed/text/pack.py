@@ -97,7 +97,7 @@ class Pack(Step):
             else whole_number("length", length, least=1)
         )
         if overflow is None:
-            overflow = "error" if by_field or any(step.name == "chat" for step in parent.walk()) else "split"
+            overflow = "error" if by_field or parent.follows("chat") else "split"
         self.admit = Admit(self.caps, one_of("overflow", overflow, OVERFLOW_RULES))
         super().__init__(Apply(parent, self.admit, hidden=True))
         self.strategy = one_of("strategy", strategy, ("best_fit", "first_fit", "concat"))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from meshfeed.core.arrow import Arrow
 from meshfeed.core.block import Block
 from meshfeed.core.columns import Bytes, Column, Dense, Ragged, Struct
 from meshfeed.core.errors import DataError, one_of, whole_number
@@ -44,10 +45,11 @@ def _holds_sequences(field: Column) -> bool:
         return not isinstance(field, Bytes | Struct)
     if isinstance(field, Dense):
         return field.values.ndim > 1 and field.values.dtype.kind not in "OUS"
-    return any(
-        (isinstance(row, list) and not row) or (holds_numbers(row) and np.ndim(row) > 0)
-        for row in field.rows()
-    )
+    if isinstance(field, Arrow):
+        return field.holds_number_lists()
+    rows = field.rows()
+    telling = [row for row in rows if not (row is None or (isinstance(row, list) and not row))]
+    return holds_numbers(telling[0]) and np.ndim(telling[0]) > 0 if telling else rows[0] is not None
 
 
 def padded(
@@ -92,6 +94,7 @@ class Pad(Transform):
         if self.adds_rows:
             lengths = np.array([field.lengths for field in ragged.values()])
             counts, rows, offsets, sizes = split(lengths, np.array([[self.length]]))
+            call.count("dropped_rows", np.count_nonzero(counts == 0))
             fields = {name: field.take(rows) for name, field in fields.items()}
             ragged = {
                 name: field.with_runs(field.starts[rows] + offsets[i], sizes[i])
