@@ -186,6 +186,17 @@ def a_killed_node_changes_no_batch(folder, cluster):
     same(got, islice(dataset, 420))
 
 
+@case
+def a_shutdown_during_a_pass_raises(folder, cluster):  # the last case, as it disconnects
+    import ray
+
+    batches = on_ray(mf.range(99).repeat().map(lambda n: time.sleep(0.01) or n).batch(4), 1)
+    next(batches)
+    ray.shutdown()
+    with pytest.raises(RuntimeError, match="Ray"):
+        list(batches)
+
+
 def main(folder):
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from itertools import islice
 
+import loky
 import numpy as np
 import psutil
 import pytest
@@ -93,7 +94,7 @@ def test_a_bad_hang_time_is_refused(monkeypatch):
         list(mf.Loader(mf.range(3)))
 
 
-@pytest.mark.skipif(os.cpu_count() < 2, reason="processes do not help on one core")
+@pytest.mark.skipif(loky.cpu_count() < 2, reason="processes do not help on one core")
 def test_processes_are_advised_once_and_only_for_a_function_that_holds_the_gil(caplog, monkeypatch):
     monkeypatch.setattr("meshfeed.workers.watch.GIL_WINDOW_SECONDS", 0.3)
     caplog.set_level(logging.WARNING, "meshfeed")

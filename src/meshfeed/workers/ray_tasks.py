@@ -144,6 +144,8 @@ class _Tasks(RemoteWorker):
             return self.codec.loads(list(map(_copy, ray.get(self._task))))
         except RayTaskError:
             raise
+        except SystemExit:  # Ray's way to end a `get` at shutdown, which would end training with status 0
+            raise RuntimeError("Ray was shut down during a pass. Close the iterator first.") from None
         except RayError as error:
             how = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise WorkerDied(how, self.position() if searching else None) from error
