@@ -50,7 +50,7 @@ def test_plan_shows_padding_or_the_loaders_refusal(tmp_path):
     rows, cluster = "mf.source({'x': np.arange(120)})", ("--mesh", "data=8", "--hosts", 4)
     plan = json_of("plan", pipeline(tmp_path, f"{rows}.batch(12, pad=True)"), *cluster)
     assert (plan["physical_shape"], plan["padding_rows"]) == ([16], 4)
-    assert [(host["real_rows"], host["padding_rows"]) for host in plan["hosts"]] == [(3, 1)] * 4
+    assert [(host["real_rows"], host["padding_rows"]) for host in plan["hosts"]] == [(4, 0)] * 3 + [(0, 4)]
     assert "pad=True" in error_of("plan", name := pipeline(tmp_path, f"{rows}.batch(12)"), *cluster)
     assert "must divide" in error_of("plan", name, "--mesh", "data=4", "--hosts", 3)
     assert "each once" in error_of("plan", name, "--mesh", "data=4", "--batch-axes", "dp")

@@ -274,3 +274,9 @@ def test_a_stream_that_is_cut_short_in_every_epoch_leaks_nothing():
     with block_rows(50), iter(mf.Loader(dataset, num_workers=2)) as batches:
         batches.skip(200)
         assert len(alive) < 2000
+
+
+def test_a_rank_refuses_rows_that_the_whole_batch_could_not_stack():
+    dataset = mf.source([{"x": [1]}, {"x": [2]}, {"x": [1, 2]}, {"x": [1, 3]}]).batch(4)
+    with pytest.raises(mf.DataError, match="one shape and type"):
+        next(iter(mf.Loader(dataset, mf.Rank(1, 2))))

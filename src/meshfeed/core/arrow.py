@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Struct, Text, inverse
+from meshfeed.core.errors import DataError
 
 _PLAIN_TYPES = (pa.int64(), pa.float64(), pa.bool_())  # Python's numbers stack back to these
 
@@ -99,7 +100,12 @@ class Arrow(Column):
         if array.null_count:
             present = iter(from_arrow(array.drop_null()).rows())
             return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
-        rows = array.to_pylist()
+        try:
+            rows = array.to_pylist()
+        except OverflowError as error:
+            raise DataError(
+                f"A value of type {array.type} does not fit Python's ({error}). Leave its field out of `columns`."
+            ) from None
         if self.holds_number_lists():
             return [
                 row if _holds_null(row) else from_arrow(array[i : i + 1]).rows()[0]

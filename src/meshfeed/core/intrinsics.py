@@ -56,6 +56,17 @@ def load_word(typing: Any, array: Any, byte: Any) -> Any:
     return types.int64(array, types.int64), emit
 
 
+@instruction
+def pointer_like(typing: Any, array: Any, address: Any) -> Any:
+    """An address as a pointer to items like those of `array`, for `numba.carray`."""
+    kind = types.CPointer(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[1], context.get_value_type(kind))
+
+    return kind(array, types.int64), emit
+
+
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
     function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)

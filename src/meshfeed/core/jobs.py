@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from meshfeed.core.block import KEY, NO_RECORD, RECORD, RECORD_BITS, Block, join_blocks
+from meshfeed.core.block import NO_RECORD, RECORD, RECORD_BITS, Block, join_blocks
 from meshfeed.core.chunk_cache import ChunkCache
 from meshfeed.core.node import Node
 from meshfeed.core.tally import Tally
@@ -35,16 +35,13 @@ class Run:
         self.steps: list[Any] = list(dict.fromkeys(root.walk()))
         self.numbers = {step: number for number, step in enumerate(self.steps)}
         self.notes: defaultdict[Node, dict[str, Any]] = defaultdict(dict)
-        # Set to a dict, it collects the origins that each packed, zipped or batched row was made from, by key.
-        self.lineage: dict[int, np.ndarray] | None = None
         self.on_begin: Callable[[int, np.ndarray], None] | None = None  # a pool's ear for `Work.begin`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.root, self.own)
 
     def trace(self, block: Block, parts: Callable[[int], np.ndarray]) -> None:
-        if self.lineage is not None:
-            self.lineage.update({key: parts(row) for row, key in enumerate(block.origin[:, KEY].tolist())})
+        """Hears of each packed, zipped or batched block; `parts(row)` gives the origins of a row's parts."""
 
     def locate(self, record: int) -> str:
         """The file and record behind a value of a block's `RECORD` column."""

@@ -1,14 +1,11 @@
 """What each host of a cluster would hold and compute, from the mesh's shape alone."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from meshfeed.core.jobs import Ownership
 from meshfeed.insight.pipelines import Pipeline, own_steps
 from meshfeed.mesh import ownership
 from meshfeed.mesh.rows import RowLayout
@@ -24,8 +21,7 @@ def plan_hosts(
     """Each host has an equal run of the mesh's devices, as in `Mesh(np.reshape(jax.devices(), shape), names)`."""
     root, holders = own_steps(pipeline, "plan"), _holders(mesh, hosts, batch_axes)
     shape, talks = batch_shape(root), hosts > 1
-    runs = [list(run) for _, run in groupby(range(len(holders)), holders.__getitem__)]
-    layout = RowLayout(shape, len(holders), runs)
+    layout = RowLayout(shape, len(holders), range(len(holders)))
     ownership.check_fixed_shapes(root, layout, reading_hosts=False)
     shards: list[list[int]] = [[] for _ in range(hosts)]
     for shard, its_hosts in enumerate(holders):
@@ -39,8 +35,8 @@ def plan_hosts(
         physical = layout.rows_of(held)
         rows = layout.logical_rows(physical)
         own = ownership.own_rows(root, rows, talks=talks)
-        computed = _computed(own, shape[-1])
-        advice = advice or _remedy(own, shape[-1], len(rows), talks)
+        computed = ownership.computed_rows(own, shape[-1])
+        advice = advice or ownership.repeated_work(own, shape[-1], len(rows), talks=talks)
         votes |= bool(own and own.open_ended)
         entries.append(
             {
@@ -52,7 +48,7 @@ def plan_hosts(
                 "computed_rows": computed,
             }
         )
-    notes = [advice] if advice else []
+    notes = [f"A host {advice}"] if advice else []
     if (copies := max(map(len, holders))) > 1:
         others = ", ".join(axis for axis, size in mesh.items() if axis not in batch_axes and size > 1)
         notes.append(
@@ -90,26 +86,6 @@ def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> 
     by_shard = np.moveaxis(host_of, [list(mesh).index(axis) for axis in batch_axes], range(len(batch_axes)))
     shards = math.prod(mesh[axis] for axis in batch_axes)
     return [sorted(set(row)) for row in by_shard.reshape(shards, -1).tolist()]
-
-
-def _computed(own: Ownership | None, size: int) -> int:
-    if own is None:
-        return size
-    if isinstance(batch := own.batch, Batch) and (batch.streamed_by or batch.chunked):
-        return len(own.feeds) * size // batch.feeds
-    return len(own.rows)
-
-
-def _remedy(own: Ownership | None, size: int, rows: int, talks: bool) -> str | None:
-    """The warning that this host's loader would log."""
-    heard: list[logging.LogRecord] = []
-    keep: Any = heard.append
-    ownership.logger.addFilter(keep)  # a filter that returns None swallows the record
-    try:
-        ownership.log_repeated_work(own, size, rows, talks=talks)
-    finally:
-        ownership.logger.removeFilter(keep)
-    return heard[0].getMessage().replace("This host", "A host") if heard else None
 
 
 def _ranges(numbers: np.ndarray) -> list[list[int]]:

@@ -1,5 +1,6 @@
 """Where a dataset's batches go: whole to the caller, to one rank, or to devices."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -7,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meshfeed.core.driver import Driver
+from meshfeed.core.errors import DataError
 from meshfeed.core.jobs import Ownership
 from meshfeed.core.spans import Cursor
+from meshfeed.core.stacking import map_leaves
 from meshfeed.core.step import Step
 from meshfeed.iterator import Delivery, open_pipeline
 from meshfeed.mesh.lockstep import Team
-from meshfeed.mesh.ownership import check_fixed_shapes, log_repeated_work, needs_votes, own_rows
+from meshfeed.mesh.ownership import check_fixed_shapes, needs_votes, own_rows, repeated_work
 from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
 from meshfeed.mesh.samples import batch_shape, sample_batches, steps_from_bucket
 
@@ -42,7 +45,8 @@ class Whole:
     def _claim(self, layout: RowLayout, physical_rows: np.ndarray, *, talks: bool) -> None:
         rows = layout.logical_rows(physical_rows)
         self.own = own_rows(self.root, rows, talks=talks)
-        log_repeated_work(self.own, layout.shape[-1], len(rows), talks=talks)
+        if advice := repeated_work(self.own, layout.shape[-1], len(rows), talks=talks):
+            logging.getLogger("meshfeed").warning("This host %s", advice)
 
 
 class ToRank(Whole):
@@ -57,7 +61,23 @@ class ToRank(Whole):
 
     def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
         for delivery in super().deliveries(driver, cursor):
+            for number, batch in enumerate(delivery.items if self.own else ()):
+                # A rank stacks only its own rows, so it would not see that another's differ.
+                if (kinds := self._row_kinds(batch)) != self._expected_kinds:
+                    if number:
+                        yield delivery._replace(items=list(map(self._place, delivery.items[:number])))
+                    raise DataError(
+                        f"Ranks need rows of one shape and type, but these are {kinds} and the dataset's first "
+                        f"is {self._expected_kinds}. Use `pad` or `pack` for lengths, and `map` for one type."
+                    )
             yield delivery._replace(items=list(map(self._place, delivery.items)))
+
+    def _row_kinds(self, batch: Any) -> Any:
+        return map_leaves(lambda leaf: (leaf.dtype, leaf.shape[self._ranks.layout.axis + 1 :]), batch)
+
+    @cached_property
+    def _expected_kinds(self) -> Any:
+        return self._row_kinds(sample_batches(self.root, self.own)[0])
 
     @cached_property
     def specs(self) -> list[Any]:

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Any
 
 import jax
@@ -88,8 +87,7 @@ class Dispatcher:
         self.holders = shard_holders(self.shardings, len(shape) - 1)
         reading = _reading_shards(self.holders, reading_hosts)
         self.reading_hosts = sorted(set().union(*(self.holders[shard] for shard in reading)))
-        runs = [list(run) for _, run in groupby(reading, self.holders.__getitem__)]
-        self.layout = RowLayout(shape, len(self.holders), runs)
+        self.layout = RowLayout(shape, len(self.holders), reading)
         self.logical_size = shape if len(shape) > 1 else shape[0]
         self.physical_size = self.layout.physical_shape if len(shape) > 1 else self.layout.physical_shape[0]
 

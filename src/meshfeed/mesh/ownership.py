@@ -1,6 +1,5 @@
 """How little of a pipeline a host must run to get its rows of each batch."""
 
-import logging
 import math
 from collections.abc import Iterable
 
@@ -10,8 +9,6 @@ from meshfeed.core.jobs import Ownership
 from meshfeed.core.step import Step
 from meshfeed.mesh.rows import RowLayout
 from meshfeed.steps.batch import Batch
-
-logger = logging.getLogger("meshfeed")
 
 # Steps after `batch` that never look across its rows. The first kind need not know where a stream ends.
 _ROW_BLIND = ("select", "rename", "take", "skip", "shard", "slice")
@@ -69,20 +66,23 @@ def check_fixed_shapes(root: Step, layout: RowLayout, *, reading_hosts: bool) ->
         )
 
 
-def log_repeated_work(own: Ownership | None, size: int, rows: int, *, talks: bool) -> None:
-    """Say once if this host computes much more than the `rows` that it needs of a batch of `size`."""
+def computed_rows(own: Ownership | None, size: int) -> int:
+    """How many rows of each batch of `size` a host reads and computes."""
     if own is None:
-        computed = size
-        remedy = "A step that sees whole batches makes every host build them; work on rows instead."
-    elif isinstance(batch := own.batch, Batch) and (batch.streamed_by or batch.chunked):
-        computed = len(own.feeds) * size // batch.feeds
-        remedy = _remedy(batch, size // math.gcd(size, rows), talks)
-    else:
-        return
-    if rows and computed >= 1.5 * rows:
-        logger.warning(
-            "This host reads and computes %.3gx the rows that it needs. %s", computed / rows, remedy
-        )
+        return size
+    if isinstance(batch := own.batch, Batch) and (batch.streamed_by or batch.chunked):
+        return len(own.feeds) * size // batch.feeds
+    return len(own.rows)
+
+
+def repeated_work(own: Ownership | None, size: int, rows: int, *, talks: bool) -> str | None:
+    """What to tell a host that computes much more than the `rows` that it needs of a batch of `size`."""
+    if not rows or (factor := computed_rows(own, size) / rows) < 1.5:
+        return None
+    remedy = "A step that sees whole batches makes every host build them; work on rows instead."
+    if own and isinstance(own.batch, Batch):
+        remedy = _remedy(own.batch, size // math.gcd(size, rows), talks)
+    return f"reads and computes {factor:.3g}x the rows that it needs. {remedy}"
 
 
 def _remedy(batch: Batch, feeds: int, talks: bool) -> str:

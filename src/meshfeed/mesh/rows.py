@@ -34,18 +34,13 @@ def shard_rows(shards: Sequence[int], size: int) -> np.ndarray:
 
 
 class RowLayout:
-    """Logical rows lie in order on the shards that read, and the rest of the physical batch is padding.
+    """Logical rows fill the `reading` shards in order, and the rest of the physical batch is padding."""
 
-    `reading` has those shards in runs, one for each host. A run gets its share of the rows, rounded up.
-    """
-
-    def __init__(self, shape: tuple[int, ...], shards: int, reading: Sequence[Sequence[int]]) -> None:
+    def __init__(self, shape: tuple[int, ...], shards: int, reading: Sequence[int]) -> None:
         self.shape, self.axis, self.shards = shape, len(shape) - 1, shards
-        size, readers = shape[-1], sum(map(len, reading))
-        self.shard_rows = -(-size // readers)
+        self.shard_rows = -(-shape[-1] // len(reading))
         self.physical_shape = (*shape[:-1], shards * self.shard_rows)
-        shares = [self.rows_of(run)[: -(-size * len(run) // readers)] for run in reading]
-        self.places = np.concatenate(shares)[:size]  # the physical row of each logical row
+        self.places = self.rows_of(reading)[: shape[-1]]  # the physical row of each logical row
         self.pads = self.physical_shape != shape
 
     def rows_of(self, shards: Sequence[int]) -> np.ndarray:
@@ -71,7 +66,7 @@ class RankPlacement:
     """Gives one rank its rows."""
 
     def __init__(self, rank: Rank, shape: tuple[int, ...]) -> None:
-        self.rank, self.layout = rank, RowLayout(shape, rank.count, [range(rank.count)])
+        self.rank, self.layout = rank, RowLayout(shape, rank.count, range(rank.count))
         self.rows = self.layout.rows_of([rank.index])
         self._real = self.layout.real(self.rows)
         self._all_real = self.layout.real(np.arange(self.layout.physical_shape[-1]))

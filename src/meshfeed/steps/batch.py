@@ -2,11 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,25 +18,15 @@ from meshfeed.core.hashing import combine, key_for
 from meshfeed.core.jobs import Job, Run, Work, execute
 from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
-from meshfeed.core.spans import Cursor, Reader, Span, Trail
-from meshfeed.core.step import BlockJob, Step, first_row_of
+from meshfeed.core.spans import Cursor, Reader, Span
+from meshfeed.core.step import Step, first_row_of
 from meshfeed.core.views import tighten
 from meshfeed.steps.apply import split_chain
+from meshfeed.steps.batch_groups import FeedMerger, Group, Jobs, job_ranges
 from meshfeed.steps.collate import collate, split
 from meshfeed.steps.feeds import Deal, choose_feeds
 
 _KEY = key_for("batch")
-
-
-class Group(NamedTuple):
-    """Consecutive batches, whose rows come from one job or several."""
-
-    first: int
-    valid: np.ndarray  # (batches, slots); false where a feed has run dry
-    cursor: Callable[[int], Cursor]
-
-
-Jobs = Iterator[tuple[Job, Group, bool]]  # true for a group's last job
 
 
 class Batch(Step):
@@ -148,24 +138,13 @@ class Batch(Step):
         if scope.dealt and not self.streamed_by:
             return super().open(driver, scope, cursor)
         deal, grain = Deal(self, self.feeds, scope, driver.run.own), self.parents[0].grain
-        pace = driver.pace(
-            self, scope.lanes, 1 if self.streamed_by or grain == 1 else grain * max(1, len(deal.running))
-        )
         if self.streamed_by:
-            body, tail = split_chain(self.parents[0], keeping_rows=True)
-            cursor, inner = (
-                cursor or {"batches": 0},
-                deal.scope._replace(lanes=scope.lanes * len(deal.running)),
-            )
-            readers = {}
-            for feed in deal.running:
-                at = cursor.get(str(feed))
-                readers[feed] = Reader(body.open(driver, inner._replace(feed=inner.feed + feed), at), at)
-            chain = tuple(driver.run.numbers[step] for step in tail)
-            jobs = self._stream_jobs(driver, deal, pace, readers, chain, cursor["batches"])
+            pace = driver.pace(self, scope.lanes)
+            jobs = self._stream_jobs(driver, deal, pace, cursor or {"batches": 0})
         else:
+            pace = driver.pace(self, scope.lanes, grain * max(1, len(deal.running)) if grain > 1 else 1)
             jobs = self._indexed_jobs(driver, deal, pace, scope, cursor or 0)
-        return self._spans(driver, scope, Ahead(driver, pace, ((job, (g, last)) for job, g, last in jobs)))
+        return self._spans(driver, scope, Ahead(driver, pace, jobs))
 
     def _indexed_jobs(self, driver: Driver, deal: Deal, pace: Pace, scope: Scope, first: int) -> Jobs:
         while self.length is None or first < self.length:
@@ -175,59 +154,22 @@ class Batch(Step):
             if not self.endless:
                 valid = self._locate(deal, np.arange(first, first + count), 0, len(valid))[-1]
             group = Group(first, valid.reshape(count, deal.slots), partial(add, first + 1))
-            for start, stop in _job_ranges(len(valid), pace, whole=count > 1):
+            for start, stop in job_ranges(len(valid), pace, whole=count > 1):
                 job = SlotJob(driver.run.numbers[self], scope, first, count, start, stop - start)
-                yield job, group, stop == len(valid)
+                yield job, (group, stop == len(valid))
             first += count
         if self.drop and self.length is not None:
             driver.count(self, "dropped_rows", self._remainder())
 
-    def _stream_jobs(
-        self,
-        driver: Driver,
-        deal: Deal,
-        pace: Pace,
-        readers: dict[int, Reader],
-        chain: tuple[int, ...],
-        first: int,
-    ) -> Jobs:
-        per_batch = deal.layers * deal.per_feed
-        while True:
-            asked = count = max(1, pace.rows // max(1, deal.slots, per_batch * len(readers) // 4))
-            taken = [reader.take(asked * per_batch) for reader in readers.values()]
-            got = np.array([trail.count for _, trail in taken], np.int64)
-            if readers and not deal.open_ended:
-                count = int(got.min() // per_batch if self.drop else -(-got.max() // per_batch))
-            failed = [
-                (n // per_batch, r) for n, r in zip(got.tolist(), readers.values(), strict=True) if r.error
-            ]
-            count = min([count, *(batches for batches, _ in failed)])
-            if count:
-                blocks, places, valid = _arrange(deal, count, [blocks for blocks, _ in taken])
-                trails = dict(zip(readers, (trail for _, trail in taken), strict=True))
-                cursor = partial(_stream_cursor, first, deal.feeds, trails, per_batch)
-                group, rows, order = (
-                    Group(first, valid, cursor),
-                    len(places),
-                    places if len(readers) > 1 else None,
-                )
-                if chain and count == 1 and rows > pace.rows:  # share a large batch among the workers
-                    joined = join_blocks(blocks, order)
-                    for start, stop in _job_ranges(rows, pace, whole=False):
-                        yield (
-                            RowsJob(chain, [joined.slice(start, stop)], None, stop - start),
-                            group,
-                            stop == rows,
-                        )
-                else:
-                    yield RowsJob(chain, blocks, order, rows), group, True
-            if failed:
-                min(failed, key=lambda failure: failure[0])[1].raise_error()
-            if self.drop and count < asked:
-                driver.count(self, "dropped_rows", int(got.sum()) - count * per_batch * len(got))
-            if count < asked and not (self.drop and got.any()):
-                return
-            first += count
+    def _stream_jobs(self, driver: Driver, deal: Deal, pace: Pace, cursor: Cursor) -> Jobs:
+        body, tail = split_chain(self.parents[0], keeping_rows=True)
+        scope, readers = deal.scope._replace(lanes=deal.scope.lanes * len(deal.running)), {}
+        for feed in deal.running:
+            at = cursor.get(str(feed))
+            readers[feed] = Reader(body.open(driver, scope._replace(feed=scope.feed + feed), at), at)
+        chain = tuple(driver.run.numbers[step] for step in tail)
+        on_drop = partial(driver.count, self, "dropped_rows") if self.drop else None
+        return FeedMerger(deal, pace, readers, chain, plans=body.defers_work).jobs(cursor["batches"], on_drop)
 
     def _spans(self, driver: Driver, scope: Scope, outcomes: Ahead[tuple[Group, bool]]) -> Iterator[Span]:
         blocks = []
@@ -250,38 +192,6 @@ class Batch(Step):
                 raise outcome.error
 
 
-def _job_ranges(rows: int, pace: Pace, *, whole: bool) -> Iterator[tuple[int, int]]:
-    """One range or, for a batch too large for one job, several. No rows still make one empty job."""
-    start = 0
-    while not whole and rows - start > 1.5 * pace.rows:
-        yield start, (start := start + pace.rows)
-    yield start, rows
-
-
-def _arrange(
-    deal: Deal, batches: int, feeds: list[list[Block]]
-) -> tuple[list[Block], np.ndarray, np.ndarray]:
-    """The feeds' rows that this host needs, their places in batch order, and which slots have a row."""
-    slots, blocks = deal.slots_by_feed(batches), []
-    for feed, feed_blocks in enumerate(feeds):
-        start = 0
-        for block in feed_blocks:
-            needed = slots[feed, start : start + len(block)] >= 0
-            start += len(block)
-            if needed.any():
-                whole = len(needed) == len(block) and needed.all()
-                blocks.append(block if whole else block.take(np.flatnonzero(needed)))
-        slots[feed, start:] = -1
-    places, valid = slots[slots >= 0], np.zeros(batches * deal.slots, bool)
-    valid[places] = True
-    return blocks, places if valid.all() else valid.cumsum()[places] - 1, valid.reshape(batches, deal.slots)
-
-
-def _stream_cursor(first: int, feeds: int, trails: dict[int, Trail], per_batch: int, batch: int) -> Cursor:
-    cursors = {str(feed): trail.at((batch + 1) * per_batch) for feed, trail in trails.items()}
-    return {"batches": first + batch + 1, "feeds": feeds, **cursors}
-
-
 @dataclass
 class SlotJob(Job):
     """A range of the slots of some batches of indexed rows."""
@@ -298,14 +208,6 @@ class SlotJob(Job):
         request = self.scope.request(work, np.arange(self.first_batch, self.first_batch + self.batches))
         deal = Deal(step, step.feeds, self.scope, work.run.own)
         rows, _ = step.read_slots(request, deal, self.first_slot + start, self.first_slot + stop)
-        return rows.with_data(tighten(rows.data))
-
-
-class RowsJob(BlockJob):
-    """Rows of a stream, on their way into batches."""
-
-    def compute(self, work: Work, start: int, stop: int) -> Block:
-        rows = super().compute(work, start, stop)
         return rows.with_data(tighten(rows.data))
 
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshfeed.core.block import RECORD, Block, join_blocks, new_block
-from meshfeed.core.columns import Ragged, Struct, offsets_of, ranks_within
+from meshfeed.core.block import RECORD, Block, new_block
+from meshfeed.core.columns import Struct, offsets_of, ranks_within
 from meshfeed.core.driver import Driver
 from meshfeed.core.errors import DataError, one_of, whole_number
 from meshfeed.core.hashing import combine, key_for, permute
@@ -18,8 +18,8 @@ from meshfeed.core.step import Step
 from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_fields, as_ragged, field_of
 from meshfeed.steps.apply import Apply
+from meshfeed.text.held_documents import HeldDocuments
 from meshfeed.text.overflow import OVERFLOW_RULES, limit
-from meshfeed.text.packed_rows import Line, PackedRows
 from meshfeed.text.packing_plan import Plan, cut_windows, plan_concat, plan_fit, window_budget
 
 
@@ -120,68 +120,46 @@ class Pack(Step):
     def _spans(
         self, driver: Driver, scope: Scope, documents: Iterator[Span], start: Cursor, done: int, offset: int
     ) -> Iterator[Span]:
-        held: list[Block] = []
-        weights: list[np.ndarray] = []
-        trail, weight, final = Trail(lambda: start), 0, False
+        held, weight, final = HeldDocuments(self.caps, self.pad_id, start), 0, False
         row_key, order_key = (
             key_for("pack", scope.source, scope.feed, e) for e in (scope.epoch, scope.order)
         )
-        longest = int(self._caps.max())
-        enough = longest if self.strategy == "concat" else window_budget(longest) + 1
+        concat, longest = self.strategy == "concat", int(self._caps.max())
         while not final:
             if span := next(documents, None):
-                held.append(span.block)
-                weights.append(self._weights(span.block))
-                trail.extend(span.cursor, 0, len(span.block))
-                weight += int(weights[-1].sum())
+                weight += int(self._weights(held.add(span)).sum())
             final = span is None
-            if not held or (weight < enough and not final):
+            if not held.trail.count or (
+                weight < (longest if concat else window_budget(longest) + 1) and not final
+            ):
                 continue
-            since, block, joined = time.perf_counter(), join_blocks(held), np.concatenate(weights)
-            fields = self._fields(block)
-            if self.strategy == "concat":
-                packed = self._concat(joined, offset, final)
-            else:
-                packed = self._fit(fields, joined, offset, final, order_key, done)
+            since, lengths = time.perf_counter(), held.lengths()
+            packed = (
+                self._concat(lengths[0], offset, final)
+                if concat
+                else self._fit(lengths, offset, final, order_key, done)
+            )
             if count := len(packed.chosen):
-                rows = PackedRows(fields, self._lines(fields), self.pad_id, packed.plan, packed.chosen)
-                records = block.origin[packed.plan.documents[packed.plan.rows[packed.chosen]], RECORD]
-                rows_block = new_block(rows, combine(row_key, np.arange(done, done + count)), records)
-                driver.run.trace(rows_block, partial(_documents_of, block, packed))
+                origin, firsts = held.origin(), packed.plan.documents[packed.plan.rows[packed.chosen]]
+                keys = combine(row_key, np.arange(done, done + count))
+                rows = new_block(held.rows(packed.plan, packed.chosen), keys, origin[firsts, RECORD])
+                driver.run.trace(rows, partial(_documents_of, origin, packed))
                 self._count(driver, packed.plan, since)
-                yield Span(rows_block, partial(_cursor, done, trail, packed.place))
-            done, offset, trail = done + count, packed.offset, trail.after(packed.used)
-            held, weights = [block.slice(packed.used, len(block))], [joined[packed.used :]]
-            weight = int(weights[0].sum()) - (offset if self.strategy == "concat" else 0)
-            if not len(held[0]):
-                held, weights = [], []
+                yield Span(rows, partial(_cursor, done, held.trail, packed.place))
+            held.drop(packed.used)
+            done, offset = done + count, packed.offset
+            weight = int(self._weights(lengths[:, packed.used :]).sum()) - concat * offset
 
-    def _fields(self, block: Block) -> dict[str, Ragged]:
-        fields = as_fields(block.data)
-        return {name: as_ragged(field_of(fields, name), name) for name in fields}
-
-    def _lines(self, fields: Mapping[str, Ragged]) -> tuple[Line, ...]:
-        if isinstance(self.caps, dict):
-            return tuple(Line(cap, (name,), f"{name}_") for name, cap in self.caps.items())
-        return (Line(self.caps, tuple(fields), ""),)
-
-    def _lengths(self, fields: Mapping[str, Ragged]) -> np.ndarray:
-        return np.array([fields[line.fields[0]].lengths for line in self._lines(fields)])
-
-    def _weights(self, block: Block) -> np.ndarray:
+    def _weights(self, lengths: np.ndarray) -> np.ndarray:
         """How much of a row each document takes, in tokens of the longest length."""
-        lengths, longest = self._lengths(self._fields(block)), self._caps.max()
+        longest = self._caps.max()
         weights = lengths[0] if len(lengths) == 1 else (lengths * longest // self._caps[:, None]).max(0)
         return np.maximum(weights, longest // self.max_segments) if self.max_segments else weights
 
-    def _fit(
-        self, fields: Mapping[str, Ragged], weights: np.ndarray, offset: int, final: bool, key: int, done: int
-    ) -> Packed:
-        cuts = cut_windows(weights, window_budget(int(self._caps.max())), final)
+    def _fit(self, lengths: np.ndarray, offset: int, final: bool, key: int, done: int) -> Packed:
+        cuts = cut_windows(self._weights(lengths), window_budget(int(self._caps.max())), final)
         best, max_segments = self.strategy == "best_fit", self.max_segments or 0
-        plan, windows = plan_fit(
-            self._lengths(fields), self._caps, cuts, best=best, max_segments=max_segments
-        )
+        plan, windows = plan_fit(lengths, self._caps, cuts, best=best, max_segments=max_segments)
         # A window's rows come out sorted by length, so shuffle them.
         counts = np.diff(windows)
         firsts = np.repeat(windows[:-1], counts)
@@ -213,9 +191,9 @@ class Pack(Step):
             driver.count(self, what, amount)
 
 
-def _documents_of(block: Block, packed: Packed, row: int) -> np.ndarray:
+def _documents_of(origin: np.ndarray, packed: Packed, row: int) -> np.ndarray:
     start, stop = packed.plan.rows[packed.chosen[row] :][:2]
-    return block.origin[packed.plan.documents[start:stop]]
+    return origin[packed.plan.documents[start:stop]]
 
 
 def _cursor(done: int, trail: Trail, place: Callable[[int], tuple[int, int]], row: int) -> Cursor:

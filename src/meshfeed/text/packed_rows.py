@@ -1,101 +1,107 @@
 """Packed rows as a plan, so that each token is written once, straight into its batch."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 
-from meshfeed.core.columns import Column, Dense, Ragged, Struct
-from meshfeed.core.kernels import kernel, read_only
+from meshfeed.core.columns import Column, Dense, Struct, inverse, offsets_of
+from meshfeed.core.intrinsics import pointer_like
+from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
-from meshfeed.text.overflow import filler
-from meshfeed.text.packing_plan import Plan
 
 
-@dataclass(frozen=True)
-class Line:
-    """Fields that are aligned with each other, and so share a length, segment ids and positions."""
+class Field(NamedTuple):
+    name: str
+    line: int  # fields that are aligned share a line: its length, piece sizes, segment ids and positions
+    stored: np.dtype
+    dtype: np.dtype
+    inner: tuple[int, ...]  # the shape of one entry of the sequence
+    fill: Any
 
-    length: int
-    fields: tuple[str, ...]
-    prefix: str  # of the names of the segment ids and positions
+
+class Form(NamedTuple):
+    """What packed rows look like."""
+
+    fields: tuple[Field, ...]
+    lengths: tuple[int, ...]  # by line
+    prefixes: tuple[str, ...]  # by line, for the names of its segment ids and positions
 
 
+@dataclass(frozen=True, eq=False)
 class PackedRows(Column):
-    """The rows `chosen` of a plan. `join` and `resolve` write them; all else moves row numbers only."""
+    """Row i is made of the pieces `starts[i]` to `stops[i]`. Only `resolve` touches their tokens.
 
-    def __init__(
-        self,
-        documents: Mapping[str, Ragged],
-        lines: tuple[Line, ...],
-        pad_id: int,
-        plan: Plan,
-        chosen: np.ndarray,
-    ) -> None:
-        self.documents, self.lines, self.pad_id, self.plan, self.chosen = (
-            documents,
-            lines,
-            pad_id,
-            plan,
-            chosen,
-        )
+    Pieces are known by address, so that rows from many blocks and feeds are written by one kernel call.
+    """
+
+    form: Form
+    starts: np.ndarray
+    stops: np.ndarray
+    sizes: np.ndarray  # (lines, pieces)
+    addresses: np.ndarray  # (fields, pieces)
+    owners: Sequence[Any]  # keeps the memory at those addresses alive
 
     def __len__(self) -> int:
-        return len(self.chosen)
+        return len(self.starts)
 
     def take(self, indices: np.ndarray) -> "PackedRows":
-        return PackedRows(self.documents, self.lines, self.pad_id, self.plan, self.chosen[indices])
+        return self._rows(self.starts[indices], self.stops[indices])
 
     def slice(self, start: int, stop: int) -> "PackedRows":
-        return PackedRows(self.documents, self.lines, self.pad_id, self.plan, self.chosen[start:stop])
+        return self._rows(self.starts[start:stop], self.stops[start:stop])
+
+    def _rows(self, starts: np.ndarray, stops: np.ndarray) -> "PackedRows":
+        return replace(self, starts=starts, stops=stops)
 
     def rows(self) -> list[Any]:
         return self.resolve().rows()
 
-    def resolve(self) -> Column:
-        return self.join([self], None)
-
     @property
     def nbytes(self) -> int:
-        return len(self) * sum(line.length * 4 * (len(line.fields) + 2) for line in self.lines)
+        return len(self) * max(self.form.lengths) * 4 * (len(self.form.fields) + 2)
 
     @property
     def layout(self) -> Hashable:
-        return self.lines, self.pad_id, tuple(field.layout for field in self.documents.values())
+        return self.form
 
     @classmethod
-    def join(cls, parts: Sequence["PackedRows"], places: np.ndarray | None) -> Column:
-        first, count = parts[0], sum(map(len, parts))
-        places = np.arange(count) if places is None else places
-        targets = np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
-        fields: dict[str, np.ndarray] = {}
-        markers: dict[str, np.ndarray] = {}
-        for number, line in enumerate(first.lines):
-            for name in line.fields:
-                dtype, inner = first.documents[name].dtype, first.documents[name].values.shape[1:]
-                fields[name] = out = allocate((count, line.length, *inner), dtype)
-                fill, width = _bits(np.array([filler(name, dtype, first.pad_id)]))[0], math.prod(inner)
-                flat = _bits(out.reshape(count, line.length * width))
-                for part, rows in zip(parts, targets, strict=True):
-                    field, plan = part.documents[name], part.plan
-                    pieces = plan.rows, plan.documents, plan.offsets[number], plan.sizes[number]
-                    values = read_only(_bits(field.values.reshape(-1)))
-                    _write_values(values, field.starts, width, *pieces, part.chosen, rows, fill, flat)
-            segment_ids, positions = (allocate((count, line.length), np.int32) for _ in range(2))
-            for part, rows in zip(parts, targets, strict=True):
-                _write_markers(
-                    part.plan.rows, part.plan.sizes[number], part.chosen, rows, segment_ids, positions
-                )
-            markers |= {f"{line.prefix}segment_ids": segment_ids, f"{line.prefix}positions": positions}
-        return Struct({name: Dense(values) for name, values in (fields | markers).items()})
+    def join(cls, parts: Sequence["PackedRows"], places: np.ndarray | None) -> "PackedRows":
+        firsts = offsets_of(np.array([part.sizes.shape[1] for part in parts]))[:-1]
+        shifts = np.repeat(firsts, [len(part) for part in parts])
+        joined = cls(
+            parts[0].form,
+            np.concatenate([part.starts for part in parts]) + shifts,
+            np.concatenate([part.stops for part in parts]) + shifts,
+            np.concatenate([part.sizes for part in parts], 1),
+            np.concatenate([part.addresses for part in parts], 1),
+            [part.owners for part in parts],
+        )
+        return joined if places is None else joined.take(inverse(places))
+
+    def resolve(self) -> Struct:
+        count, form, arrays = len(self), self.form, {}
+        for field, addresses in zip(form.fields, self.addresses, strict=True):
+            length, width = form.lengths[field.line], math.prod(field.inner)
+            arrays[field.name] = out = allocate((count, length, *field.inner), field.dtype)
+            stored, fill = _bits(np.empty(0, field.stored)), _bits(np.array([field.fill], field.dtype))[0]
+            flat = _bits(out.reshape(count, length * width))
+            _write_values(
+                self.starts, self.stops, self.sizes[field.line], addresses, width, stored, fill, flat
+            )
+        for length, prefix, sizes in zip(form.lengths, form.prefixes, self.sizes, strict=True):
+            markers = {
+                prefix + name: allocate((count, length), np.int32) for name in ("segment_ids", "positions")
+            }
+            _write_markers(self.starts, self.stops, sizes, *markers.values())
+            arrays |= markers
+        return Struct({name: Dense(values) for name, values in arrays.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The plan's documents are far more than these rows need.
-        packed = self.resolve()
-        assert isinstance(packed, Struct)
-        return Struct, (packed.fields,)
+        return Struct, (self.resolve().fields,)  # addresses mean nothing in another process
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
@@ -105,46 +111,37 @@ def _bits(array: np.ndarray) -> np.ndarray:
 
 @kernel
 def _write_values(
-    values: np.ndarray,
     starts: np.ndarray,
-    width: int,
-    bounds: np.ndarray,
-    documents: np.ndarray,
-    offsets: np.ndarray,
+    stops: np.ndarray,
     sizes: np.ndarray,
-    chosen: np.ndarray,
-    targets: np.ndarray,
+    addresses: np.ndarray,
+    width: int,
+    stored: np.ndarray,
     fill: Any,
     out: np.ndarray,
 ) -> None:
-    for i in range(len(chosen)):
-        rest = out[targets[i]]
-        for piece in range(bounds[chosen[i]], bounds[chosen[i] + 1]):
-            source, size = values[(starts[documents[piece]] + offsets[piece]) * width :], sizes[piece] * width
-            for j in range(size):
-                rest[j] = source[j]
-            rest = rest[size:]
-        for j in range(len(rest)):
-            rest[j] = fill
+    for row in range(len(starts)):
+        at = np.uint64(0)  # unsigned indices spare the test for negative ones, so the loops vectorise
+        for piece in range(starts[row], stops[row]):
+            size = np.uint64(sizes[piece] * width)
+            source = numba.carray(pointer_like(stored, addresses[piece]), sizes[piece] * width)
+            for i in range(size):
+                out[row, at + i] = source[i]
+            at += size
+        for i in range(at, np.uint64(out.shape[1])):
+            out[row, i] = fill
 
 
 @kernel
 def _write_markers(
-    bounds: np.ndarray,
-    sizes: np.ndarray,
-    chosen: np.ndarray,
-    targets: np.ndarray,
-    segment_ids: np.ndarray,
-    positions: np.ndarray,
+    starts: np.ndarray, stops: np.ndarray, sizes: np.ndarray, segment_ids: np.ndarray, positions: np.ndarray
 ) -> None:
-    for i in range(len(chosen)):
-        ids, counts, first = segment_ids[targets[i]], positions[targets[i]], bounds[chosen[i]]
-        for piece in range(first, bounds[chosen[i] + 1]):
-            segment, size = np.int32(piece - first + 1), sizes[piece]
-            for j in range(size):
-                ids[j] = segment
-            for j in range(size):
-                counts[j] = j
-            ids, counts = ids[size:], counts[size:]
-        for j in range(len(ids)):
-            ids[j] = counts[j] = 0
+    for row in range(len(starts)):
+        at = np.uint64(0)
+        for piece in range(starts[row], stops[row]):
+            segment, size = np.int32(piece - starts[row] + 1), np.uint64(sizes[piece])
+            for i in range(size):
+                segment_ids[row, at + i], positions[row, at + i] = segment, np.int32(i)
+            at += size
+        for i in range(at, np.uint64(positions.shape[1])):
+            segment_ids[row, i] = positions[row, i] = 0
