@@ -129,7 +129,7 @@ class _Tasks(RemoteWorker):
     """One task after another."""
 
     def __init__(self, run: Run, codec: Codec, of: _Pass, function: Any, number: int, count: int) -> None:
-        super().__init__(run, codec, count, least_stretch=2)
+        super().__init__(run, codec, count, least_stretch=3)
         self._pass, self._function, self._ticket = of, function, (number, 0)
         self._task: Any = None
 
