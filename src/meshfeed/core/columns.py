@@ -42,6 +42,11 @@ class Column(ABC):
         """About how much memory the rows take."""
 
     @property
+    def new_bytes(self) -> int:
+        """What the rows weigh when jobs are sized. Runs of a mapped file weigh less, as nothing is copied."""
+        return self.nbytes
+
+    @property
     @abstractmethod
     def layout(self) -> Hashable:
         """Columns of one class and layout can be joined without turning into Python objects."""
@@ -110,7 +115,11 @@ class Dense(Column):
         if not (values.flags.c_contiguous and values.flags.aligned):  # `np.take` would copy it all first
             return Dense(np.ascontiguousarray(values[indices]), plain=self.plain)
         out = allocate((len(indices), *values.shape[1:]), values.dtype)
-        return Dense(values.take(indices, 0, out, "clip"), plain=self.plain)
+        if out.nbytes >= 256 * len(out) > 256 and not values.dtype.hasobject:
+            copy_runs(values, indices, np.ones(len(out), np.int64), out, np.arange(len(out)))
+        else:
+            values.take(indices, 0, out, "clip")
+        return Dense(out, plain=self.plain)
 
     def slice(self, start: int, stop: int) -> "Dense":
         return Dense(self.values[start:stop], plain=self.plain)
@@ -192,6 +201,11 @@ class Ragged(Column):
     def nbytes(self) -> int:
         width = self.values.nbytes // max(1, len(self.values))
         return int(self.lengths.sum()) * width + 16 * len(self)
+
+    @property
+    def new_bytes(self) -> int:
+        size = self.nbytes
+        return size // 8 if type(self) is Ragged and self.values.nbytes > 2 * size else size
 
     @property
     def layout(self) -> Hashable:
@@ -352,6 +366,10 @@ class Struct(Column):
     @property
     def nbytes(self) -> int:
         return sum(field.nbytes for field in self.fields.values())
+
+    @property
+    def new_bytes(self) -> int:
+        return sum(field.new_bytes for field in self.fields.values())
 
     @property
     def layout(self) -> Hashable:

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from meshfeed.core.intrinsics import inlined
 from meshfeed.core.kernels import kernel
+
+SMALL_SIDE, SMALL_ROUNDS, LARGE_ROUNDS = 32, 16, 6  # a small square needs more rounds to mix
 
 
 def digest(*parts: Any) -> str:
@@ -33,7 +36,7 @@ def _as_int64(values: np.ndarray | int) -> np.ndarray:
     return np.ascontiguousarray(values, np.int64)
 
 
-@kernel
+@inlined
 def scramble(bits: np.uint64) -> np.uint64:
     """SplitMix64's output function, for use inside kernels."""
     bits += np.uint64(0x9E3779B97F4A7C15)
@@ -54,21 +57,34 @@ def _combine(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
 @kernel
 def _permute(positions: np.ndarray, counts: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """A Feistel network on a small square that holds `count`, walked until it lands inside."""
-    out = np.empty(len(positions), np.int64)
-    count, side = np.uint64(0), np.uint64(0)
-    for i in range(len(out)):
-        if count != np.uint64(counts[min(i, len(counts) - 1)]):
-            count = np.uint64(counts[min(i, len(counts) - 1)])
-            # On an odd side, every round would be an even permutation, and so would the whole.
-            side = np.uint64(max(4, (int(np.sqrt(np.float64(count))) + 2) // 2 * 2))
-        key = np.uint64(keys[min(i, len(keys) - 1)])
-        left, right = np.uint64(positions[i]) // side, np.uint64(positions[i]) % side
-        while True:
-            for turn in range(6 if side > 32 else 16):  # a small square needs more rounds to mix
-                noise = scramble(key ^ (right + (np.uint64(turn) << np.uint64(32)))) >> np.uint64(32)
-                mixed = left + ((noise * side) >> np.uint64(32))
-                left, right = right, mixed - side if mixed >= side else mixed
-            if left * side + right < count:
-                break
-        out[i] = np.int64(left * side + right)
+    out, pending = positions.copy(), len(positions)
+    rows = np.arange(pending)
+    left, right = np.empty(pending, np.uint64), np.empty(pending, np.uint64)
+    sides, row_keys = np.empty(pending, np.uint64), np.empty(pending, np.uint64)
+    while pending:
+        count, side, rounds = -1, np.uint64(0), LARGE_ROUNDS
+        for i in range(pending):
+            row = rows[i]
+            if count != counts[min(row, len(counts) - 1)]:
+                count = counts[min(row, len(counts) - 1)]
+                # On an odd side, every round would be an even permutation, and so would the whole.
+                side = np.uint64(max(4, (int(np.sqrt(np.float64(count))) + 2) // 2 * 2))
+                rounds = SMALL_ROUNDS if side <= SMALL_SIDE else rounds
+            left[i], right[i] = divmod(np.uint64(out[row]), side)
+            sides[i], row_keys[i] = side, keys[min(row, len(keys) - 1)]
+        for turn in range(rounds):  # rows are the inner loop, so that it vectorises
+            for i in range(pending):
+                noise = scramble(row_keys[i] ^ (right[i] + (np.uint64(turn) << np.uint64(32)))) >> np.uint64(
+                    32
+                )
+                mixed = left[i] + ((noise * sides[i]) >> np.uint64(32))
+                mixed = mixed - sides[i] if mixed >= sides[i] else mixed
+                goes = (turn < LARGE_ROUNDS) | (sides[i] <= SMALL_SIDE)
+                left[i], right[i] = (right[i] if goes else left[i]), (mixed if goes else right[i])
+        outside = 0
+        for i in range(pending):
+            row = rows[outside] = rows[i]
+            out[row] = np.int64(left[i] * sides[i] + right[i])
+            outside += out[row] >= counts[min(row, len(counts) - 1)]
+        pending = outside
     return out

@@ -73,6 +73,15 @@ def emit_prefetch(builder: Any, pointer: Any) -> None:
     builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, in every level, as data
 
 
+prefetch = memory_operation(I8, types.none, lambda b, pointer, _: emit_prefetch(b, pointer))
+# The operand is the address of the 64 bytes to copy.
+copy_64 = memory_operation(
+    ir.VectorType(I8, 64),
+    types.none,
+    lambda b, pointer, source: b.store(b.load(b.inttoptr(source, pointer.type), align=1), pointer, align=1),
+)
+
+
 def _below(builder: Any, pointer: Any, limit: Any) -> Any:
     values = builder.load(pointer, align=1)
     first = builder.insert_element(values.type(None), builder.trunc(limit, I8), I32(0))

@@ -68,7 +68,7 @@ class Work:
         """Record that `step` produced `block` in the time since `since`, a `perf_counter` reading."""
         self.count(step, "seconds", time.perf_counter() - since)
         self.count(step, "rows", len(block))
-        self.peak_bytes = max(self.peak_bytes, block.data.nbytes)
+        self.peak_bytes = max(self.peak_bytes, block.data.new_bytes)
         return block
 
     def blame(self, error: BaseException, step: Node, block: Block, row: int | None) -> None:
@@ -119,7 +119,7 @@ def execute(run: Run, job: Job) -> Outcome:
         if row is None:  # it worked the second time, but the user must still hear of it
             blamed = np.flatnonzero(block.origin[:, RECORD] == getattr(error, _BLAMED, None))
             block = block.slice(0, int(blamed[0]) if len(blamed) else 0)
-    peak = max(work.peak_bytes, block.data.nbytes)
+    peak = max(work.peak_bytes, block.data.new_bytes)
     return Outcome(block, error, work.tally, peak, time.thread_time() - cpu, time.perf_counter() - wall)
 
 

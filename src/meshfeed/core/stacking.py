@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow, from_table
-from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Sparse, Struct
+from meshfeed.core.columns import Bytes, Column, Dense, Objects, Sparse, Struct
 from meshfeed.core.errors import DataError
-from meshfeed.core.views import as_fields, exact_array, field_of, is_numeric, show, tighten
+from meshfeed.core.views import as_fields, exact_array, field_of, is_numeric, ready_to_stack, show
 
 OnRagged = Callable[[list[Any], str], np.ndarray]
 
@@ -44,7 +44,7 @@ def object_array(rows: list[Any], path: str = "") -> np.ndarray:
 
 def stack(column: Column, on_ragged: OnRagged = refuse_ragged, path: str = "") -> Any:
     """A row's structure, with an array of all rows at each leaf. Text and the like become object arrays."""
-    column = tighten(column.resolve())
+    column = ready_to_stack(column.resolve())
     if isinstance(column, Struct) and not any(isinstance(f, Sparse) for f in column.fields.values()):
         leaves = {name: stack(f, on_ragged, f"{path}[{name!r}]") for name, f in column.fields.items()}
         return tuple(leaves.values()) if column.as_tuple else leaves
@@ -86,8 +86,6 @@ def as_dense(column: Column) -> Column | None:
         return column.owned()
     if isinstance(column, Bytes):
         return Dense(column.to_arrow().to_numpy(zero_copy_only=False, writable=True))
-    if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
-        return Dense(column.flatten()[0].reshape(len(column), column.lengths[0], *column.values.shape[1:]))
     if isinstance(column, Struct):
         fields = {name: dense for name, f in column.fields.items() if (dense := as_dense(f)) is not None}
         return column.with_fields(fields) if len(fields) == len(column.fields) else None

@@ -129,6 +129,16 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or (dtype.kind == "V" and dtype.type is not np.void)
 
 
+def ready_to_stack(column: Column) -> Column:
+    """`tighten`, with equally long sequences copied into one array, so that a batch is only a reshape."""
+    column = tighten(column)
+    if isinstance(column, Struct):
+        return column.with_fields({name: ready_to_stack(field) for name, field in column.fields.items()})
+    if type(column) is Ragged and len(column) and (column.lengths == column.lengths[0]).all():
+        return Dense(column.flatten()[0].reshape(len(column), column.lengths[0], *column.values.shape[1:]))
+    return column
+
+
 def tighten(column: Column) -> Column:
     """Python objects as the faster column that gives the same rows back, where there is one."""
     if isinstance(column, Struct):

@@ -20,7 +20,7 @@ from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
 from meshfeed.core.spans import Cursor, Reader, Span
 from meshfeed.core.step import Step, first_row_of
-from meshfeed.core.views import tighten
+from meshfeed.core.views import ready_to_stack
 from meshfeed.steps.apply import split_chain
 from meshfeed.steps.batch_groups import FeedMerger, Group, Jobs, job_ranges
 from meshfeed.steps.collate import collate, split
@@ -208,7 +208,7 @@ class SlotJob(Job):
         request = self.scope.request(work, np.arange(self.first_batch, self.first_batch + self.batches))
         deal = Deal(step, step.feeds, self.scope, work.run.own)
         rows, _ = step.read_slots(request, deal, self.first_slot + start, self.first_slot + stop)
-        return rows.with_data(tighten(rows.data))
+        return rows.with_data(ready_to_stack(rows.data))
 
 
 @dataclass

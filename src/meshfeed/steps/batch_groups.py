@@ -12,7 +12,7 @@ from meshfeed.core.driver import Pace
 from meshfeed.core.jobs import Job, Work
 from meshfeed.core.spans import Cursor, Reader, Trail
 from meshfeed.core.step import BlockJob
-from meshfeed.core.views import tighten
+from meshfeed.core.views import ready_to_stack
 from meshfeed.steps.feeds import Deal
 
 MOST_JOBS_A_ROUND = 8
@@ -42,7 +42,7 @@ class RowsJob(BlockJob):
 
     def compute(self, work: Work, start: int, stop: int) -> Block:
         rows = super().compute(work, start, stop)
-        return rows.with_data(tighten(rows.data))
+        return rows.with_data(ready_to_stack(rows.data))
 
 
 class FeedMerger:

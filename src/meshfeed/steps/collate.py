@@ -10,7 +10,7 @@ from meshfeed.core.columns import Column, Dense, Objects, Struct, offsets_of
 from meshfeed.core.errors import DataError
 from meshfeed.core.stacking import as_dense, map_leaves, reshape_rows, spread, stack
 from meshfeed.core.transform import Call
-from meshfeed.core.views import show, tighten
+from meshfeed.core.views import ready_to_stack, show
 from meshfeed.steps.per_row import UserFunction, each
 
 ROW_MASK = "row_mask"
@@ -21,7 +21,7 @@ def collate(rows: Column, valid: np.ndarray, *, pad: bool, first_row: Callable[[
 
     `first_row` gives the shapes where a batch has no row to take them from.
     """
-    if valid.size and valid.all() and (dense := as_dense(tighten(rows))) is not None:
+    if valid.size and valid.all() and (dense := as_dense(ready_to_stack(rows))) is not None:
         batches = reshape_rows(dense, valid.shape)
         if not pad:
             return batches

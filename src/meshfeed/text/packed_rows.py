@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 
 from meshfeed.core.columns import Column, Dense, Struct, inverse, offsets_of
-from meshfeed.core.intrinsics import pointer_like
+from meshfeed.core.intrinsics import pointer_like, prefetch
 from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
+
+PREFETCH_BYTES = 1024  # after that, the processor sees the pattern by itself
 
 
 class Field(NamedTuple):
@@ -55,7 +57,7 @@ class PackedRows(Column):
         return self._rows(self.starts[start:stop], self.stops[start:stop])
 
     def _rows(self, starts: np.ndarray, stops: np.ndarray) -> "PackedRows":
-        return replace(self, starts=starts, stops=stops)
+        return PackedRows(self.form, starts, stops, self.sizes, self.addresses, self.owners)
 
     def rows(self) -> list[Any]:
         return self.resolve().rows()
@@ -70,14 +72,24 @@ class PackedRows(Column):
 
     @classmethod
     def join(cls, parts: Sequence["PackedRows"], places: np.ndarray | None) -> "PackedRows":
-        firsts = offsets_of(np.array([part.sizes.shape[1] for part in parts]))[:-1]
-        shifts = np.repeat(firsts, [len(part) for part in parts])
+        starts, stops = (
+            np.concatenate([getattr(part, end) for part in parts]) for end in ("starts", "stops")
+        )
+        if not len(starts):
+            return parts[0]
+        counts = np.array([len(part) for part in parts])
+        firsts = offsets_of(counts)[:-1]
+        lows, highs = np.minimum.reduceat(starts, firsts), np.maximum.reduceat(stops, firsts)
+        used = list(
+            zip(parts, map(slice, lows.tolist(), highs.tolist()), strict=True)
+        )  # of each part's pieces
+        shifts = np.repeat(offsets_of(highs - lows)[:-1] - lows, counts)
         joined = cls(
             parts[0].form,
-            np.concatenate([part.starts for part in parts]) + shifts,
-            np.concatenate([part.stops for part in parts]) + shifts,
-            np.concatenate([part.sizes for part in parts], 1),
-            np.concatenate([part.addresses for part in parts], 1),
+            starts + shifts,
+            stops + shifts,
+            np.concatenate([part.sizes[:, pieces] for part, pieces in used], 1),
+            np.concatenate([part.addresses[:, pieces] for part, pieces in used], 1),
             [part.owners for part in parts],
         )
         return joined if places is None else joined.take(inverse(places))
@@ -122,6 +134,11 @@ def _write_values(
 ) -> None:
     for row in range(len(starts)):
         at = np.uint64(0)  # unsigned indices spare the test for negative ones, so the loops vectorise
+        ahead = min(row + 1, len(starts) - 1)
+        for piece in range(starts[ahead], stops[ahead]):  # shuffled documents miss every cache
+            source = numba.carray(pointer_like(stored, addresses[piece]), sizes[piece] * width)
+            for byte in range(0, min(source.nbytes, PREFETCH_BYTES), 64):
+                prefetch(source, byte, 0)
         for piece in range(starts[row], stops[row]):
             size = np.uint64(sizes[piece] * width)
             source = numba.carray(pointer_like(stored, addresses[piece]), sizes[piece] * width)

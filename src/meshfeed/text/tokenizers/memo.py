@@ -9,16 +9,14 @@ import threading
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
-from meshfeed.core.intrinsics import count_ones, inlined, trailing_zeros
+from meshfeed.core.intrinsics import copy_64, count_ones, inlined, prefetch, trailing_zeros
 from meshfeed.core.kernels import copy_runs, kernel
 from meshfeed.core.memory import allocate
 from meshfeed.text.tokenizers.base import Engine
 from meshfeed.text.tokenizers.cuts import word_starts
 from meshfeed.text.tokenizers.intrinsics import (
     acquire,
-    copy_64,
     load,
-    prefetch,
     release,
     store,
 )
