@@ -1,6 +1,6 @@
 """Rows a second on threads, processes, Ray and Ray Data, and meshfeed's own cost for a per-row function.
 
-    python benchmarks/workers.py INPUTS [overhead] [python] [photos] [--seconds 6] [--only VARIANT ...]
+    python benchmarks/workers.py INPUTS [overhead] [python] [photos] [--seconds 10] [--only VARIANT ...]
 
 INPUTS/text holds Parquet files with a `text` column, and INPUTS/photos one folder of JPEG files a class.
 Each variant runs in a fresh process. Ray gets a head and two nodes that share this machine's cores, in a
@@ -156,7 +156,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("inputs", type=Path)
     parser.add_argument("workloads", nargs="*", default=["overhead", "python", "photos"])
-    parser.add_argument("--seconds", type=float, default=6)
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
