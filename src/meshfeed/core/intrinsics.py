@@ -82,6 +82,16 @@ copy_64 = memory_operation(
 )
 
 
+def _stream(builder: Any, pointer: Any, source: Any) -> None:
+    value = builder.load(builder.inttoptr(source, pointer.type), align=1)
+    builder.store(value, pointer, align=64).set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+# `copy_64` to an aligned place, past the caches. Other threads see the bytes after a `fence`.
+stream_64 = memory_operation(ir.VectorType(I64, 8), types.none, _stream)
+fence = memory_operation(I8, types.none, lambda builder, *_: builder.fence("seq_cst"))
+
+
 def _below(builder: Any, pointer: Any, limit: Any) -> Any:
     values = builder.load(pointer, align=1)
     first = builder.insert_element(values.type(None), builder.trunc(limit, I8), I32(0))

@@ -6,7 +6,9 @@ from typing import Any
 import numba
 import numpy as np
 
-from meshfeed.core.intrinsics import copy_64, prefetch
+from meshfeed.core.intrinsics import copy_64, fence, prefetch, stream_64
+
+CACHED_BYTES = 6 << 20
 
 
 def kernel(loop: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,6 +49,8 @@ def _copy_bytes(
     width: int,
 ) -> None:
     base = np.int64(source.ctypes.data)
+    # A target larger than the caches would be read only to be overwritten.
+    streams = len(target) > CACHED_BYTES and not (np.int64(target.ctypes.data) | width) & 63
     for run in range(len(starts)):
         start, count, place = starts[run] * width, lengths[run] * width, places[run] * width
         # Shuffled runs miss every cache, so ask for a later one while this one is copied.
@@ -54,12 +58,16 @@ def _copy_bytes(
         for i in range(0, count - 63, 64):
             if i < 4096:
                 prefetch(source, min(later + i, len(source) - 1), 0)
-            copy_64(target, place + i, base + start + i)
+            if streams:
+                stream_64(target, place + i, base + start + i)
+            else:
+                copy_64(target, place + i, base + start + i)
         if count < 64:
             for j in range(np.uint64(count)):
                 target[np.uint64(place) + j] = source[np.uint64(start) + j]
         elif count & 63:
             copy_64(target, place + count - 64, base + start + count - 64)
+    fence(target, 0, 0)
 
 
 @kernel

@@ -8,10 +8,11 @@ import math
 from collections import defaultdict
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = 96 << 20
+MOST_IDLE_BYTES = 192 << 20
 ALIGNMENT = 64  # what XLA asks of a host buffer before it will use it without a copy
 
 _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
@@ -32,9 +33,11 @@ class _Lease:
 
     def __del__(self) -> None:
         pool, size = self.pool, len(self.storage)
-        if sum([key * len(spare) for key, spare in pool.copy().items()]) + size > self.limit:
-            pool.clear()  # the sizes in use refill it, and stale sizes do not
-        if size <= self.limit:
+        excess = sum([key * len(spare) for key, spare in pool.copy().items()]) + size - self.limit
+        for other in pool.copy() if excess > 0 else ():  # sizes that are out of use make way first
+            if other != size and excess > 0:
+                excess -= other * len(pool.pop(other, ()))
+        if excess <= 0:
             pool[size].append(self.storage)
 
 
@@ -54,5 +57,6 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def release_idle() -> None:
-    """Give the pool's unused storage back to the system."""
+    """Give unused storage, ours and Arrow's, back to the system."""
     _idle.clear()
+    pa.default_memory_pool().release_unused()

@@ -2,8 +2,10 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 
 from meshfeed.core.jobs import Job, Outcome, Run
@@ -44,7 +46,8 @@ class Pool:
 
     def __init__(self, run: Run, workers: Sequence[Worker]) -> None:
         self.count, self._run, self._workers = len(workers), run, workers
-        self._queue: SimpleQueue[tuple[Job, Future[Outcome]] | None] = SimpleQueue()
+        self._waiting: OrderedDict[Future[Outcome], Job] = OrderedDict()
+        self._tickets: SimpleQueue[bool] = SimpleQueue()  # true for each waiting job, false to end a worker
         self._busy_since: dict[Worker, float] = {}
         self._closed = threading.Event()
         self._threads = [
@@ -59,30 +62,32 @@ class Pool:
 
     def submit(self, job: Job) -> Future[Outcome]:
         future: Future[Outcome] = Future()
-        self._queue.put((job, future))
+        self._waiting[future] = job
+        self._tickets.put(True)
         if self._closed.is_set():
             future.cancel()
         return future
 
+    def hurry(self, future: Future[Outcome]) -> None:
+        with suppress(KeyError):  # it has begun
+            self._waiting.move_to_end(future, last=False)
+
     def close(self) -> None:
         self._closed.set()
         for worker in self._workers:
-            self._queue.put(None)
+            self._tickets.put(False)
             worker.interrupt()
         join_briefly(self._threads)
 
     def _work(self, worker: Worker) -> None:
         try:
             worker.start()
-            while self._do(worker, self._queue.get()):
-                pass
+            while self._tickets.get():
+                self._do(worker, *self._waiting.popitem(last=False))
         finally:
             worker.finish()
 
-    def _do(self, worker: Worker, task: tuple[Job, Future[Outcome]] | None) -> bool:
-        if task is None:
-            return False
-        job, future = task
+    def _do(self, worker: Worker, future: Future[Outcome], job: Job) -> None:
         if self._closed.is_set():
             future.cancel()
         if future.set_running_or_notify_cancel():
@@ -92,7 +97,6 @@ class Pool:
             except BaseException as error:  # such as SystemExit from a user's function
                 future.set_exception(error)
             self._busy_since.pop(worker, None)
-        return True
 
     def _watch(self, patience: float) -> None:
         told: dict[Worker, tuple[float, Position | None]] = {}
