@@ -32,9 +32,8 @@ def report(name, batches, seconds=6, **options):
                 tokens, steps = tokens + np.count_nonzero(next(items)["tokens"]), steps + 1
                 peak = max(peak, private_megabytes()) if steps % 64 == 0 else peak
         spilled = items.stats()["spilled_bytes"] >> 20
-    print(
-        f"{name:34}{tokens / elapsed / 1e6:8.1f}M tokens/s, first batch {first:.1f} s, {peak:,.0f} MiB + {spilled} spilled"
-    )
+    memory = f"{peak:,.0f} MiB + {spilled} spilled"
+    print(f"{name:34}{tokens / elapsed / 1e6:8.1f}M tokens/s, first batch {first:.1f} s, {memory}")
 
 
 def text(inputs, copies=1, seed=0, tokenizer="bpe.json"):
@@ -49,6 +48,12 @@ def packed(documents):
 
 def mixed(inputs, parts):
     return packed(mf.mix([text(inputs, seed=seed) for seed in range(parts)], by="tokens"))
+
+
+def mixed_files(inputs):
+    files = sorted((inputs / "text").iterdir())
+    parts = [mf.read(file).shuffle().repeat().tokenize(inputs / "bpe.json") for file in files]
+    return packed(mf.mix(parts, by="tokens"))
 
 
 def many_tokens(inputs):
@@ -86,8 +91,9 @@ CHECKS = {
         "unigram, 10 times the input", packed(text(inputs, 10, 0, "unigram.model"))
     ),
     "tokens": many_tokens,
-    "mix8": lambda inputs: report("bpe, token mix of 8 parts", mixed(inputs, 8)),
-    "mix100": lambda inputs: report("bpe, token mix of 100 parts", mixed(inputs, 100)),
+    "mix": lambda inputs: report("bpe, token mix of its 8 files", mixed_files(inputs)),
+    "mix8": lambda inputs: report("bpe, token mix of 8 copies", mixed(inputs, 8)),
+    "mix100": lambda inputs: report("bpe, token mix of 100 copies", mixed(inputs, 100)),
     "restore": restoring,
 }
 

@@ -12,7 +12,7 @@ from meshfeed.core.columns import Column
 from meshfeed.core.source import Source
 from meshfeed.core.stored import map_file, read_column, write_column
 
-MEMORY_BYTES = 384 << 20
+MEMORY_BYTES = 256 << 20
 SPILL_BYTES = 12 << 30
 SMALLEST_SPILLED_BYTES = 256 << 10  # keeps the number of maps under the kernel's limit
 
@@ -52,6 +52,7 @@ class ChunkCache:
             True: SPILL_BYTES if spill_bytes is None else spill_bytes,
         }
         self._used = {False: 0, True: 0}  # both by whether spilled
+        self._unswept = 0  # new chunks since the last look for abandoned ones
         self._lock = threading.Lock()
         self._entries: OrderedDict[tuple[Source, int], _Entry] = OrderedDict()
         self._clocks: dict[Hashable, tuple[int, int]] = {}  # by reader: reads and rows so far
@@ -74,7 +75,9 @@ class ChunkCache:
             self._clocks[reader] = reads + 1, served + sum(rows)
             entries = [self._claim(source, c, n, reader, spread) for c, n in zip(chunks, rows, strict=True)]
             missing = [(c, entry) for c, entry in zip(chunks, entries, strict=True) if entry.column is None]
-            if missing:
+            self._unswept += len(missing)
+            if self._unswept > len(self._entries) // 16:
+                self._unswept = 0
                 self._drop_abandoned()
         if len(missing) > 1 and source.concurrent_reads > 1:
             with ThreadPoolExecutor(source.concurrent_reads, "meshfeed-fetch") as pool:

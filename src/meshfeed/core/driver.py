@@ -82,7 +82,8 @@ class Pace:
         self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
         if self.fixed or not rows:
             return
-        self._follow_rate()
+        if self._lanes == 1:
+            self._follow_rate()
         # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
         self._bytes_so_far += size
         job_bytes = min(self._job_bytes, max(SMALL_JOB_BYTES / 8, self._bytes_so_far / (2 * self._blocks)))

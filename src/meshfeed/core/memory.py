@@ -5,15 +5,18 @@ A batch that a user or a `jax.Array` still holds is therefore never written agai
 """
 
 import math
+import mmap
 from collections import defaultdict
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = 192 << 20
-ALIGNMENT = 64  # what XLA asks of a host buffer before it will use it without a copy
+MOST_IDLE_BYTES = 128 << 20
+HUGE_PAGE_BYTES = 2 << 20
+ALIGNMENT = 64  # of arrays in files
 
 _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
@@ -23,7 +26,7 @@ class _Lease:
 
     def __init__(self, storage: np.ndarray, size: int) -> None:
         self.storage, self.pool, self.limit = storage, _idle, MOST_IDLE_BYTES
-        address = -(-storage.ctypes.data // ALIGNMENT) * ALIGNMENT
+        address = storage.ctypes.data  # of a page, so XLA can use the array without a copy
         self.__array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",
@@ -48,12 +51,21 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     if size < SMALLEST_POOLED_BYTES or dtype.hasobject:
         return np.empty(shape, dtype)
     grain = 1 << (size.bit_length() - 3)  # four size classes between powers of two
-    capacity = -(-size // grain) * grain + ALIGNMENT
+    capacity = -(-size // grain) * grain
     try:
         storage = _idle[capacity].pop()
     except IndexError:
-        storage = np.empty(capacity, np.uint8)
+        storage = _fresh_pages(capacity)
     return np.asarray(_Lease(storage, size)).view(dtype).reshape(shape)
+
+
+def _fresh_pages(size: int) -> np.ndarray:
+    """A map of its own goes back to the system when freed; `malloc` would keep it in a thread's arena."""
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if size >= HUGE_PAGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def release_idle() -> None:

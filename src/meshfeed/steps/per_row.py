@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
 from meshfeed.core.block import Block
-from meshfeed.core.columns import Objects
+from meshfeed.core.columns import Objects, Struct
 from meshfeed.core.errors import function, whole_number
 from meshfeed.core.hashing import combine
 from meshfeed.core.transform import Call, Transform
@@ -50,7 +50,8 @@ class MapWithIndex(UserFunction):
     name = "map_with_index"
 
     def apply(self, block: Block, call: Call) -> Block:
-        indices, rows = zip(*block.data.rows(), strict=True)
+        assert isinstance(block.data, Struct)
+        indices, rows = (field.rows() for field in block.data.fields.values())
         return block.with_data(Objects(each(map(self.fn, indices, rows), block, call)))
 
 
