@@ -13,7 +13,7 @@ from meshfeed.core.node import Node
 from meshfeed.core.tally import Tally
 
 FIRST_ROWS = 32
-MOST_ROWS = 1 << 16
+MOST_ROWS = 1 << 15
 JOB_BYTES = 8 << 20
 SMALL_JOB_BYTES = 2 << 20  # below this, a job's fixed costs begin to show
 # For the blocks in flight at one step, over all feeds and parts of a mix. Only small jobs get the most.
@@ -86,7 +86,7 @@ class Pace:
             self._follow_rate()
         # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
         self._bytes_so_far += size
-        job_bytes = min(self._job_bytes, max(SMALL_JOB_BYTES / 8, self._bytes_so_far / (2 * self._blocks)))
+        job_bytes = min(self._job_bytes, max(SMALL_JOB_BYTES / min(8, self._lanes), self._bytes_so_far / (2 * self._blocks)))
         room = min(
             job_bytes / size,
             JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds),
