@@ -1,7 +1,6 @@
-"""The sequential side of a pass: it sizes jobs, keeps the workers busy and takes results in order."""
+"""The sequential side of a pass: it keeps the workers busy and takes results in order."""
 
 import os
-import time
 from collections import deque
 from collections.abc import Hashable, Iterator
 from concurrent.futures import CancelledError, Future
@@ -10,18 +9,8 @@ from typing import Generic, Protocol, TypeVar
 from meshfeed.core.errors import whole_number
 from meshfeed.core.jobs import Job, Outcome, Run, execute
 from meshfeed.core.node import Node
+from meshfeed.core.pace import Pace
 from meshfeed.core.tally import Tally
-
-FIRST_ROWS = 32
-MOST_ROWS = 1 << 15
-JOB_BYTES = 8 << 20
-SMALL_JOB_BYTES = 2 << 20  # below this, a job's fixed costs begin to show
-# For the blocks in flight at one step, over all feeds and parts of a mix. Only small jobs get the most.
-STAGE_BYTES, MOST_STAGE_BYTES = 64 << 20, 160 << 20
-# Each job costs some Python, which runs in sequence. Jobs that come too often grow, up to these sizes.
-OFTEN_SECONDS, LARGE_JOB_BYTES, LARGE_STAGE_BYTES = 0.003, 32 << 20, 256 << 20
-JOB_CPU_SECONDS = 0.04
-JOB_WALL_SECONDS = 1.0
 
 Tag = TypeVar("Tag")
 
@@ -58,54 +47,6 @@ class Inline:
 
     def close(self) -> None:
         pass
-
-
-class Pace:
-    """How many rows one stage puts in a job and how many jobs it keeps in flight. Neither changes a row."""
-
-    def __init__(self, workers: int, lanes: int, grain: int, fixed_rows: int | None) -> None:
-        self.fixed, self.grain, self._wish = fixed_rows, grain, fixed_rows or FIRST_ROWS
-        self.ahead = self._most_ahead = -(-(workers + min(workers, 2 + workers // 2)) // lanes)
-        self._lanes = lanes
-        self._blocks, self._bytes_so_far = lanes * (self.ahead + 1), 0
-        usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
-        self._job_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
-        self._byte_range = self._job_bytes, min(LARGE_JOB_BYTES, LARGE_STAGE_BYTES // self._blocks)
-        self._jobs, self._timed_since = 0, time.perf_counter()
-
-    @property
-    def rows(self) -> int:
-        return max(1, self._wish // self.grain) * self.grain
-
-    def observe(self, rows: int, outcome: Outcome) -> None:
-        size = max(1, outcome.peak_bytes)
-        self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
-        if self.fixed or not rows:
-            return
-        if self._lanes == 1:
-            self._follow_rate()
-        # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
-        self._bytes_so_far += size
-        job_bytes = min(self._job_bytes, max(SMALL_JOB_BYTES / min(8, self._lanes), self._bytes_so_far / (2 * self._blocks)))
-        room = min(
-            job_bytes / size,
-            JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds),
-            JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds),
-        )
-        # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
-        wish = max(rows * room, min(self._wish / 2, rows * job_bytes / size))
-        self._wish = max(1, int(min(wish, max(self._wish, 8 * rows), MOST_ROWS)))
-
-    def _follow_rate(self) -> None:
-        self._jobs += 1
-        if self._jobs == 4 * self._blocks + 8:
-            now = time.perf_counter()
-            interval, self._timed_since = (now - self._timed_since) / self._jobs, now
-            self._jobs = 0
-            factor = 2 if interval < OFTEN_SECONDS else 0.5 if interval > 4 * OFTEN_SECONDS else 1
-            self._job_bytes = int(
-                min(max(self._byte_range[0], self._job_bytes * factor), self._byte_range[1])
-            )
 
 
 class Driver:

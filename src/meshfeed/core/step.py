@@ -8,9 +8,10 @@ from operator import add
 import numpy as np
 
 from meshfeed.core.block import TICKET, Block, empty_block, join_blocks
-from meshfeed.core.driver import Ahead, Driver, Inline, Pace
+from meshfeed.core.driver import Ahead, Driver, Inline
 from meshfeed.core.jobs import Job, Run, Work
 from meshfeed.core.node import Node
+from meshfeed.core.pace import Pace
 from meshfeed.core.request import Request, Scope, share_start
 from meshfeed.core.spans import Cursor, Reader, Span, Trail
 from meshfeed.core.tally import Tally

@@ -12,10 +12,11 @@ import numpy as np
 
 from meshfeed.core.block import NO_RECORD, RECORD, Block, empty_block, join_blocks, new_block
 from meshfeed.core.columns import Column, Objects, offsets_of
-from meshfeed.core.driver import Ahead, Driver, Pace
+from meshfeed.core.driver import Ahead, Driver
 from meshfeed.core.errors import whole_number
 from meshfeed.core.hashing import combine, key_for
 from meshfeed.core.jobs import Job, Run, Work, execute
+from meshfeed.core.pace import Pace
 from meshfeed.core.request import Request, Scope
 from meshfeed.core.source import Chunks
 from meshfeed.core.spans import Cursor, Reader, Span

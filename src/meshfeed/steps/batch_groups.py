@@ -8,8 +8,8 @@ import numpy as np
 
 from meshfeed.core.block import Block, join_blocks
 from meshfeed.core.columns import offsets_of
-from meshfeed.core.driver import Pace
 from meshfeed.core.jobs import Job, Work
+from meshfeed.core.pace import Pace
 from meshfeed.core.spans import Cursor, Reader, Trail
 from meshfeed.core.step import BlockJob
 from meshfeed.core.views import ready_to_stack

@@ -1,0 +1,57 @@
+"""How many rows a stage puts in a job, and how many jobs it keeps in flight. Neither changes a row."""
+
+import time
+
+from meshfeed.core.jobs import Outcome
+
+FIRST_ROWS, MOST_ROWS = 32, 1 << 15
+JOB_CPU_SECONDS, JOB_WALL_SECONDS = 0.04, 1.0
+SMALL_JOB_BYTES, JOB_BYTES = 2 << 20, 8 << 20  # below the first, a job's fixed costs begin to show
+# For the blocks in flight at one stage, over all feeds and parts of a mix. Only small jobs get the most.
+STAGE_BYTES, MOST_STAGE_BYTES = 64 << 20, 160 << 20
+# Each job costs some Python, which runs in sequence. Jobs that come too often grow, up to these sizes.
+OFTEN_SECONDS, LARGE_JOB_BYTES, LARGE_STAGE_BYTES = 0.003, 32 << 20, 256 << 20
+
+
+class Pace:
+    """One stage's, shared by its `lanes` concurrent copies. Jobs are whole multiples of `grain` rows."""
+
+    def __init__(self, workers: int, lanes: int, grain: int, fixed_rows: int | None) -> None:
+        self.grain, self._lanes, self._fixed = grain, lanes, bool(fixed_rows)
+        self.ahead = self._most_ahead = -(-(workers + min(workers, 2 + workers // 2)) // lanes)
+        self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self.ahead + 1)
+        usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
+        self._job_bytes = self._usual_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
+        self._bytes_so_far, self._jobs, self._timed_since = 0, 0, time.perf_counter()
+
+    @property
+    def rows(self) -> int:
+        return max(1, self._wish // self.grain) * self.grain
+
+    def observe(self, rows: int, outcome: Outcome) -> None:
+        size = max(1, outcome.peak_bytes)
+        self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
+        if self._fixed or not rows:
+            return
+        if self._lanes == 1:
+            self._follow_rate()
+        # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
+        self._bytes_so_far += size
+        warm = max(SMALL_JOB_BYTES / min(8, self._lanes), self._bytes_so_far / (2 * self._blocks))
+        by_bytes = rows * min(self._job_bytes, warm) / size
+        by_cpu = rows * JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds)
+        by_wall = rows * JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds)
+        # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
+        by_time = max(min(by_cpu, by_wall), self._wish / 2)
+        self._wish = max(1, int(min(by_bytes, by_time, max(self._wish, 8 * rows), MOST_ROWS)))
+
+    def _follow_rate(self) -> None:
+        self._jobs += 1
+        if self._jobs < 4 * self._blocks + 8:
+            return
+        now = time.perf_counter()
+        interval, self._jobs, self._timed_since = (now - self._timed_since) / self._jobs, 0, now
+        if interval < OFTEN_SECONDS:
+            self._job_bytes = min(2 * self._job_bytes, LARGE_JOB_BYTES, LARGE_STAGE_BYTES // self._blocks)
+        elif interval > 4 * OFTEN_SECONDS:
+            self._job_bytes = max(self._job_bytes // 2, self._usual_bytes)
