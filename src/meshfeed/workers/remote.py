@@ -114,6 +114,8 @@ def answer(run: Run, codec: Codec, message: Parts) -> Parts:
                 f"The rows that {run.steps[last].label()} returns cannot be pickled for the way back from a "
                 f'worker: {error}. Return arrays, numbers and strings, or pass `workers="threads"`.'
             ) from error
+    except SystemExit:  # how Ray ends a worker on SIGTERM: a death to retry, and no reason to end training
+        raise
     except BaseException as error:
         return codec.dumps(capture(error, codec))
 
