@@ -37,6 +37,7 @@ def open_pipeline(driver: Driver, root: Step, cursor: Cursor) -> Iterator[Delive
     if root.defers_work:
         spans = spans_of(relay(driver, Reader(spans, cursor), (), driver.pace("root", 1)))
     for block, cursor_at in spans:
+        driver.starting = False
         yield Delivery(block.data.rows(), cursor_at, block.origin)
 
 

@@ -59,7 +59,7 @@ class Driver:
         self.run, self.workers, self.tally = run, workers, tally
         self._paces: dict[Hashable, Pace] = {}
         self._unfinished: set[Future[Outcome]] = set()
-        self._stopped = False
+        self.starting, self._stopped = True, False
 
     def pace(self, stage: Hashable, lanes: int, grain: int = 1) -> Pace:
         """The pace of a stage, shared by its `lanes` concurrent copies and kept across epochs."""
@@ -130,7 +130,7 @@ class Ahead(Generic[Tag]):
             raise self._end
         future, rows, tag = pending.popleft()
         outcome = self._driver.result(future)
-        self._pace.observe(rows, outcome)
+        self._pace.observe(rows, outcome, starting=self._driver.starting)
         return outcome, tag
 
     def _submit(self) -> bool:

@@ -22,32 +22,38 @@ class Pace:
         self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self.ahead + 1)
         usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
         self._job_bytes = self._usual_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
-        self._bytes_so_far, self._jobs, self._timed_since = 0, 0, time.perf_counter()
+        self._timely = self._wish
+        self._jobs, self._timed_since = 0, time.perf_counter()
 
     @property
     def rows(self) -> int:
         return max(1, self._wish // self.grain) * self.grain
 
-    def observe(self, rows: int, outcome: Outcome) -> None:
+    @property
+    def timely_rows(self) -> int:
+        """`rows`, if bytes did not count. Splitting a batch costs a copy, which only time can repay."""
+        return max(1, self._timely // self.grain) * self.grain
+
+    def observe(self, rows: int, outcome: Outcome, *, starting: bool) -> None:
         size = max(1, outcome.peak_bytes)
         self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
         if self._fixed or not rows:
             return
         if self._lanes == 1:
             self._follow_rate()
-        # Jobs start small and grow with the work done, so that reading ahead delays the first batch little.
-        self._bytes_so_far += size
-        warm = max(SMALL_JOB_BYTES / min(8, self._lanes), self._bytes_so_far / (2 * self._blocks))
-        by_bytes = rows * min(self._job_bytes, warm) / size
+        # Until the first batch is out, jobs stay small, so that reading ahead delays it little.
+        most = SMALL_JOB_BYTES / min(6, self._lanes) if starting else LARGE_JOB_BYTES
+        by_bytes = rows * min(self._job_bytes, most) / size
         by_cpu = rows * JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds)
         by_wall = rows * JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds)
         # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
-        by_time = max(min(by_cpu, by_wall), self._wish / 2)
-        self._wish = max(1, int(min(by_bytes, by_time, max(self._wish, 8 * rows), MOST_ROWS)))
+        by_time = max(min(by_cpu, by_wall), self._timely / 2)
+        self._timely = max(1, int(min(by_time, max(self._timely, 8 * rows), MOST_ROWS)))
+        self._wish = max(1, int(min(by_bytes, self._timely)))
 
     def _follow_rate(self) -> None:
         self._jobs += 1
-        if self._jobs < 4 * self._blocks + 8:
+        if self._jobs < 2 * self._blocks + 6:
             return
         now = time.perf_counter()
         interval, self._jobs, self._timed_since = (now - self._timed_since) / self._jobs, 0, now

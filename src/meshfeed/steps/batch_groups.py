@@ -30,10 +30,10 @@ Jobs = Iterator[tuple[Job, tuple[Group, bool]]]  # true for a group's last job
 
 
 def job_ranges(rows: int, pace: Pace, *, whole: bool) -> Iterator[tuple[int, int]]:
-    """One range or, for a batch too large for one job, several. No rows still make one empty job."""
+    """One range or, for a batch too slow for one job, several. No rows still make one empty job."""
     start = 0
-    while not whole and rows - start > 1.5 * pace.rows:
-        yield start, (start := start + pace.rows)
+    while not whole and rows - start > 1.5 * pace.timely_rows:
+        yield start, (start := start + pace.timely_rows)
     yield start, rows
 
 
@@ -92,7 +92,7 @@ class FeedMerger:
             cursor = partial(_cursor, self.deal.feeds, trails, self.per_batch, first, start)
             return Group(first + start, valid[start : start + each], cursor)
 
-        if count <= each and not (self.chain and count == 1 and rows > self.pace.rows):
+        if count <= each and not (self.chain and count == 1 and rows > self.pace.timely_rows):
             yield RowsJob(self.chain, blocks, order, rows), (group(0), True)
             return
         joined, bounds = join_blocks(blocks, order), offsets_of(valid.sum(1)).tolist()
