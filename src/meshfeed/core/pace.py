@@ -53,7 +53,7 @@ class Pace:
 
     def _follow_rate(self) -> None:
         self._jobs += 1
-        if self._jobs < 2 * self._blocks + 6:
+        if self._jobs < 4 * self._blocks + 8:
             return
         now = time.perf_counter()
         interval, self._jobs, self._timed_since = (now - self._timed_since) / self._jobs, 0, now
