@@ -4,8 +4,7 @@
 
 It fails unless the batches hash like those of an undisturbed run, and memory, threads and open files
 stay flat. The figures are sums over the trainer and its workers; memory leaves out mapped files.
-Buffers grow for about 3,000 batches after each resume. At a low rate, memory therefore also follows the
-time since the last resume; a higher `--rate` separates that from a leak.
+Buffers fill after each resume, so memory also follows the time since the last one.
 """
 
 import argparse
