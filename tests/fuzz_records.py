@@ -4,6 +4,7 @@ NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d) python tests/fuzz_records.py SE
 """
 
 import collections
+import contextlib
 import gzip
 import io
 import json
@@ -15,6 +16,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from example_messages import assert_same_values
 from google.protobuf.message import DecodeError
 from record_writers import (
@@ -132,15 +134,31 @@ def archives(folder, rng):
     assert len(list(mf.read(put(folder / "a.tar", data)))) >= 2  # no checksum covers a PAX name
 
 
+def texts(folder, rng):
+    """The damage comes after indexing and keeps the file's size and time, so the parsers meet it unchecked."""
+    row = {"s": 'é"\n' * rng.randrange(30), "n": -12, "l": [[1, 2], []], "o": {"k😀": True, "t": None}}
+    name, data = rng.choice(
+        [("a.jsonl", f"{json.dumps(row)}\n" * 3), ("a.csv", 'a,b\n"x""y",2\n' + "z" * 70 + ',""')]
+    )
+    path = put(folder / name, data.encode())
+    rows, status = mf.read(path), path.stat()
+    broken = bytearray(data.encode())
+    for _ in range(rng.randrange(1, 6)):
+        broken[rng.randrange(len(broken))] = rng.choice(b'"\\,:{}[]un \n')
+    os.utime(put(path, broken), ns=(status.st_atime_ns, status.st_mtime_ns))
+    with contextlib.suppress(pa.ArrowException):  # such as text that is no longer UTF-8
+        assert len(list(rows)) == len(rows)
+
+
 def main(seed, rounds):
     outcomes = collections.Counter()
     warnings.simplefilter("ignore")  # NumPy warns about odd spellings of types
     for number in range(rounds):
-        for target in (examples, examples, tensors, tfds, framing, megatron, arrays, archives):
+        for target in (examples, examples, tensors, tfds, framing, megatron, arrays, archives, texts):
             with tempfile.TemporaryDirectory() as name:
                 os.environ["MESHFEED_CACHE"] = name + "/.cache"
                 try:
-                    target(Path(name), random.Random(f"{seed} {number} {outcomes.total() % 8}"))
+                    target(Path(name), random.Random(f"{seed} {number} {outcomes.total() % 9}"))
                     outcomes[f"{target.__name__} read"] += 1
                 except mf.DataError as error:
                     assert name in str(error), error

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import meshfeed as mf
-from meshfeed.formats import compression, text_scan
+from meshfeed.formats import compression, json_rows, text_scan
 
 PACKERS = {
     "": bytes,
@@ -44,7 +44,7 @@ def plain(value):
 def in_small_pieces(size, action):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(text_scan, "_SCAN_BYTES", size)
-        patch.setattr(text_scan, "_PARSE_BYTES", size)
+        patch.setattr(json_rows, "_PARSE_BYTES", size)
         return action()
 
 
@@ -98,6 +98,37 @@ def test_json_equals_pythons(read, objects, as_array):
     rows = in_small_pieces(16 if len(objects) % 2 else 4096, lambda: read("a.json", text))
     assert plain(list(rows)) == plain(objects)
     assert repr([rows[n] for n in range(len(rows))]) == repr(list(rows))
+
+
+long_text = st.builds(
+    str.__add__, st.sampled_from(["", "x" * 61, "é" * 70]), st.text('u"\\/\n\0€😀', max_size=9)
+)
+typed_objects = st.fixed_dictionaries(
+    {"text": long_text},
+    optional={
+        'k"é\n': st.none() | st.integers(-(2**63), 2**63 - 1),
+        "scores": st.lists(st.none() | st.floats(allow_nan=False), max_size=3),
+        "turns": st.lists(
+            st.fixed_dictionaries({}, optional={"ok": st.booleans(), "say": long_text}), max_size=3
+        ),
+    },
+)
+
+
+@seeded
+@given(
+    st.lists(typed_objects, min_size=1, max_size=5),
+    st.booleans(),
+    st.sampled_from([(",", ":"), (" , ", " : ")]),
+)
+def test_typed_json_equals_pythons(read, objects, ensure_ascii, separators):
+    lines = "\n".join(json.dumps(row, ensure_ascii=ensure_ascii, separators=separators) for row in objects)
+    assert plain(list(read("a.jsonl", lines))) == plain(objects)
+    assert list(read("a.jsonl", lines, columns=["text"])) == [{"text": row["text"]} for row in objects]
+
+
+def test_the_last_of_repeated_json_keys_counts(read):
+    assert list(read("a.jsonl", '{"a": 1, "b": "x", "\\u0061": 2}')) == [{"a": 2, "b": "x"}]
 
 
 @seeded

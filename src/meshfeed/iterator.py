@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +24,8 @@ from meshfeed.core.step import Step, relay, spans_of
 from meshfeed.core.tally import Tally
 from meshfeed.steps.mix_resume import check_added_phases, with_added_phases
 
+PIECE_BYTES = 512 << 10
+
 
 class Delivery(NamedTuple):
     """Items that are ready to hand out. `cursor(i)` resumes just after item i."""
@@ -32,13 +35,32 @@ class Delivery(NamedTuple):
     origin: np.ndarray  # as in a block
 
 
-def open_pipeline(driver: Driver, root: Step, cursor: Cursor) -> Iterator[Delivery]:
+def open_blocks(driver: Driver, root: Step, cursor: Cursor) -> Iterator[Iterator[Delivery]]:
+    """The deliveries of each block. The first is ready, and the others are made as they are asked for."""
     spans: Iterator[Span] = root.open(driver, Scope(), cursor)
     if root.defers_work:
         spans = spans_of(relay(driver, Reader(spans, cursor), (), driver.pace("root", 1)))
-    for block, cursor_at in spans:
+    for span in spans:
         driver.starting = False
-        yield Delivery(block.data.rows(), cursor_at, block.origin)
+        pieces = _pieces(span)
+        yield chain([next(pieces)], pieces)
+
+
+def open_pipeline(driver: Driver, root: Step, cursor: Cursor) -> Iterator[Delivery]:
+    return chain.from_iterable(open_blocks(driver, root, cursor))
+
+
+def _pieces(span: Span) -> Iterator[Delivery]:
+    """Python objects that are made just before their use reuse the cached memory of the last ones."""
+    block, cursor = span
+    step = max(1, PIECE_BYTES * len(block) // max(1, block.data.made_bytes))
+    for start in range(0, len(block), step):
+        piece = block.slice(start, start + step)
+        yield Delivery(piece.data.rows(), partial(shifted, cursor, start), piece.origin)
+
+
+def shifted(cursor: Callable[[int], Cursor], by: int, item: int) -> Cursor:
+    return cursor(by + item)
 
 
 class DatasetIterator:
@@ -55,8 +77,8 @@ class DatasetIterator:
         self._tally, self._began, self._waited, self._closed = Tally(), time.perf_counter(), 0.0, False
         self._move_to(0, None)
         # Nothing on these stacks refers to the iterator, so that dropping it stops its threads.
-        self._producing, self._pool = ExitStack(), ExitStack()
-        weakref.finalize(self, _close_all, self._producing, self._pool)
+        self._producing, self._pool, self._storage = ExitStack(), ExitStack(), ExitStack()
+        weakref.finalize(self, _close_all, self._producing, self._pool, self._storage)
 
     def __iter__(self) -> Self:
         return self
@@ -120,6 +142,7 @@ class DatasetIterator:
         """Stop the workers and free the buffers. `get_state` and `stats` still answer."""
         self._closed = True
         self._release()
+        release_idle()
 
     def __enter__(self) -> Self:
         return self
@@ -148,6 +171,7 @@ class DatasetIterator:
                 self._deliveries = self._start()
             delivery = next(self._deliveries)
         except StopIteration:
+            self._storage.pop_all()  # another pass usually follows, and fresh pages are slow
             self._release()
             self._deliveries = iter(())
             raise
@@ -165,6 +189,7 @@ class DatasetIterator:
     def _start(self) -> Iterator[Delivery]:
         if self._workers is None:
             self._workers = self._make_workers(self._run)
+            self._storage.callback(release_idle)
             self._pool.callback(self._workers.close)
         driver = Driver(self._run, self._workers, self._tally)
         deliveries = self._produce(driver, self._cursor(), self._producing)
@@ -180,9 +205,9 @@ class DatasetIterator:
         self._deliveries = self._workers = None
         _close_all(self._producing, self._pool)
         self._run.chunks.clear()
+        self._storage.close()
 
 
 def _close_all(*stacks: ExitStack) -> None:
     for stack in stacks:
         stack.close()
-    release_idle()

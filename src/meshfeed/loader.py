@@ -76,7 +76,7 @@ class Loader:
 
     def __iter__(self) -> DatasetIterator:
         to = self._destination
-        arguments = self._root, to.own, self._pool, to.deliveries, self._prefetch
+        arguments = self._root, to.own, self._pool, to.produce, self._prefetch
         return LockstepIterator(to.team, *arguments) if to.team else LoaderIterator(*arguments)
 
     def __len__(self) -> int:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshfeed.core.columns import Column, Objects, concat, inverse, ranks_within
-from meshfeed.core.hashing import combine
+from meshfeed.core.hashing import combine, hash_into
+from meshfeed.core.kernels import kernel
 
 KEY, RECORD, TICKET = range(3)
 RECORD_BITS = 44  # the source's number sits above the record's
@@ -48,10 +49,20 @@ class Block:
 
 
 def new_block(data: Column, keys: np.ndarray, records: np.ndarray | int) -> Block:
-    """A block of rows that start here: read from a source, packed or batched."""
+    """A block of rows that start here: packed, zipped or batched."""
     origin = np.empty((len(keys), 3), np.int64)
     origin[:, KEY], origin[:, RECORD], origin[:, TICKET] = keys, records, 0
     return Block(data, origin)
+
+
+@kernel
+def source_origins(epochs: np.ndarray, source: int, records: np.ndarray) -> np.ndarray:
+    """The origins of some records of a source."""
+    origin = np.empty((len(records), 3), np.int64)
+    for row in range(len(records)):
+        record = records[row] + (source << RECORD_BITS)
+        origin[row, KEY], origin[row, RECORD], origin[row, TICKET] = hash_into(epochs[row], record), record, 0
+    return origin
 
 
 def empty_block() -> Block:

@@ -8,14 +8,18 @@ import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from meshfeed.core.kernels import copy_runs
+from meshfeed.core.groups import group_by
 from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs, entry_bytes, fetch_rows, fetch_runs, follow_runs
+
+OBJECT_BYTES = 64  # of a small Python object
 
 
 class Column(ABC):
@@ -47,6 +51,11 @@ class Column(ABC):
         return self.nbytes
 
     @property
+    def made_bytes(self) -> int:
+        """About how much memory `rows` takes up anew."""
+        return self.nbytes + OBJECT_BYTES * len(self)
+
+    @property
     @abstractmethod
     def layout(self) -> Hashable:
         """Columns of one class and layout can be joined without turning into Python objects."""
@@ -55,6 +64,11 @@ class Column(ABC):
     @abstractmethod
     def join(cls, parts: Sequence[Self], places: np.ndarray | None) -> "Column":
         """`concat`, for parts of one layout."""
+
+    @classmethod
+    def collect(cls, parts: Sequence[Self], which: np.ndarray, within: np.ndarray) -> "Column":
+        """`gather`, for parts of one class."""
+        return _gather_by_part(parts, which, within)
 
     def resolve(self) -> "Column":
         """The column with any deferred work done."""
@@ -77,6 +91,20 @@ def concat(parts: Sequence[Column], places: np.ndarray | None = None) -> Column:
     return type(parts[0]).join(parts, places)
 
 
+def gather(parts: Sequence[Column], which: np.ndarray, within: np.ndarray) -> Column:
+    """Row `within[i]` of `parts[which[i]]`, for each i."""
+    if len(parts) == 1:
+        return parts[0].take(within)
+    collect = type(parts[0]).collect if len(set(map(type, parts))) == 1 else _gather_by_part
+    return collect(parts, which, within)
+
+
+def _gather_by_part(parts: Sequence[Column], which: np.ndarray, within: np.ndarray) -> Column:
+    groups = group_by(which)
+    taken = [parts[part].take(within[rows]) for part, rows in zip(groups.parts, groups.rows, strict=True)]
+    return concat(taken, groups.places)
+
+
 def _alike(parts: Sequence[Column]) -> bool:
     return len({(type(part), part.layout) for part in parts}) == 1
 
@@ -90,7 +118,8 @@ def inverse(places: np.ndarray) -> np.ndarray:
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Zero, then the running total: n + 1 boundaries for n lengths."""
-    offsets = np.zeros(len(lengths) + 1, np.int64)
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    offsets[0] = 0
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
@@ -112,14 +141,24 @@ class Dense(Column):
 
     def take(self, indices: np.ndarray) -> "Dense":
         values = self.values
-        if not (values.flags.c_contiguous and values.flags.aligned):  # `np.take` would copy it all first
+        if self._address is None:  # `np.take` would copy it all first
             return Dense(np.ascontiguousarray(values[indices]), plain=self.plain)
         out = allocate((len(indices), *values.shape[1:]), values.dtype)
-        if out.nbytes >= 256 * len(out) > 256 and not values.dtype.hasobject:
-            copy_runs(values, indices, np.ones(len(out), np.int64), out, np.arange(len(out)))
+        if entry_bytes(values) >= 256 and len(indices) > 1:
+            fetch_rows(np.array([self._address]), np.zeros_like(indices), indices, out)
         else:
             values.take(indices, 0, out, "clip")
         return Dense(out, plain=self.plain)
+
+    @cached_property
+    def _address(self) -> int | None:
+        """Where the rows lie, if they are plain bytes end to end."""
+        values = self.values
+        usable = values.flags.c_contiguous and values.flags.aligned and not values.dtype.hasobject
+        return values.ctypes.data if usable else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"values": self.values, "plain": self.plain}  # an address means nothing in another process
 
     def slice(self, start: int, stop: int) -> "Dense":
         return Dense(self.values[start:stop], plain=self.plain)
@@ -139,6 +178,10 @@ class Dense(Column):
         return self.values.nbytes
 
     @property
+    def made_bytes(self) -> int:
+        return OBJECT_BYTES * len(self) if self.values.flags.writeable else super().made_bytes
+
+    @property
     def layout(self) -> Hashable:
         return self.values.dtype, self.values.shape[1:], self.plain
 
@@ -153,6 +196,15 @@ class Dense(Column):
             start = stop
         return Dense(out, plain=first.plain)
 
+    @classmethod
+    def collect(cls, parts: Sequence["Dense"], which: np.ndarray, within: np.ndarray) -> Column:
+        first, arrays = parts[0], [part._address for part in parts]
+        if None in arrays or not _alike(parts):
+            return super().collect(parts, which, within)
+        out = allocate((len(which), *first.values.shape[1:]), first.values.dtype)
+        fetch_rows(np.array(arrays), which, within, out)
+        return Dense(out, plain=first.plain)
+
 
 class Ragged(Column):
     """Row i is `values[starts[i] : starts[i] + lengths[i]]`, as `dtype`.
@@ -161,6 +213,8 @@ class Ragged(Column):
     (both contiguous int64). `dtype` may be wider than the stored type, as for uint16 tokens.
     """
 
+    _offsets: np.ndarray | None = None  # the n + 1 boundaries, if the rows are known to lie end to end
+
     def __init__(
         self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dtype: DTypeLike | None = None
     ) -> None:
@@ -168,10 +222,12 @@ class Ragged(Column):
         self.dtype = values.dtype if dtype is None else np.dtype(dtype)
 
     @classmethod
-    def from_offsets(cls, values: np.ndarray, offsets: np.ndarray) -> Self:
+    def from_offsets(cls, values: np.ndarray, offsets: np.ndarray, dtype: DTypeLike | None = None) -> Self:
         """Rows that lie end to end, from their n + 1 boundaries."""
-        offsets = np.array(offsets, np.int64)
-        return cls(values, offsets[:-1], np.diff(offsets))
+        offsets = np.require(offsets, np.int64, ["C", "W"])
+        column = cls(values, offsets[:-1], offsets[1:] - offsets[:-1], dtype)
+        column._offsets = offsets
+        return column
 
     def with_runs(self, starts: np.ndarray, lengths: np.ndarray) -> Self:
         """Other runs of the same values."""
@@ -184,7 +240,10 @@ class Ragged(Column):
         return self.with_runs(self.starts[indices], self.lengths[indices])
 
     def slice(self, start: int, stop: int) -> Self:
-        return self.with_runs(self.starts[start:stop], self.lengths[start:stop])
+        column = self.with_runs(self.starts[start:stop], self.lengths[start:stop])
+        if self._offsets is not None and len(column):
+            column._offsets = self._offsets[start : start + len(column) + 1]
+        return column
 
     def flatten(self) -> tuple[np.ndarray, np.ndarray]:
         """A fresh copy of the rows end to end, as `dtype`, and their n + 1 boundaries."""
@@ -197,10 +256,10 @@ class Ragged(Column):
         flat, offsets = self.flatten()
         return [flat[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
-        width = self.values.nbytes // max(1, len(self.values))
-        return int(self.lengths.sum()) * width + 16 * len(self)
+        entries = self.lengths.sum() if self._offsets is None else self._offsets[-1] - self._offsets[0]
+        return int(entries) * entry_bytes(self.values) + 16 * len(self)
 
     @property
     def new_bytes(self) -> int:
@@ -214,19 +273,38 @@ class Ragged(Column):
     @classmethod
     def join(cls, parts: Sequence[Self], places: np.ndarray | None) -> Self:
         first = parts[0]
+        shared = all(part.values is first.values for part in parts)
+        if not shared and len({part.values.dtype for part in parts}) > 1:
+            return cls.join([cls.from_offsets(*part.flatten()) for part in parts], places)
         lengths = np.concatenate([part.lengths for part in parts])
-        if all(part.values is first.values for part in parts):
-            joined = first.with_runs(np.concatenate([part.starts for part in parts]), lengths)
-        else:
-            stored = {part.values.dtype for part in parts}
-            offsets = offsets_of(lengths)
-            shape = (int(offsets[-1]), *first.values.shape[1:])
-            values, row = allocate(shape, stored.pop() if len(stored) == 1 else first.dtype), 0
-            for part in parts:
-                copy_runs(part.values, part.starts, part.lengths, values, offsets[row : row + len(part)])
-                row += len(part)
-            joined = cls(values, offsets[:-1], lengths, first.dtype)
-        return joined if places is None else joined.take(inverse(places))
+        starts = np.concatenate([part.starts for part in parts])
+        if not shared:
+            arrays = np.repeat([part.values.ctypes.data for part in parts], list(map(len, parts)))
+            starts = arrays + starts * entry_bytes(first.values)
+        if places is not None:
+            order = inverse(places)
+            starts, lengths = starts[order], lengths[order]
+        return first.with_runs(starts, lengths) if shared else first.fetched(starts, lengths)
+
+    @classmethod
+    def collect(cls, parts: Sequence[Self], which: np.ndarray, within: np.ndarray) -> Column:
+        tables, kinds = zip(*[part._table for part in parts], strict=True)
+        if len(set(kinds)) > 1:
+            return super().collect(parts, which, within)
+        return parts[0].fetched(*follow_runs(np.array(tables), which, within, entry_bytes(parts[0].values)))
+
+    @cached_property
+    def _table(self) -> tuple[list[int], Hashable]:
+        """The addresses of the three arrays, and how the values are stored."""
+        arrays = self.values, self.starts, self.lengths
+        return [array.ctypes.data for array in arrays], (self.values.dtype, self.layout)
+
+    def fetched(self, addresses: np.ndarray, lengths: np.ndarray) -> Self:
+        """A copy of the runs at some addresses, in arrays that are stored as this one's is."""
+        offsets = offsets_of(lengths)
+        values = allocate((int(offsets[-1]), *self.values.shape[1:]), self.values.dtype)
+        fetch_runs(self.values, addresses, lengths, values, offsets[:-1])
+        return self.from_offsets(values, offsets, self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the rows travel between processes, not the file or chunk that they point into.
@@ -239,11 +317,7 @@ class Bytes(Ragged):
     arrow_type = pa.large_binary()
 
     def to_arrow(self) -> pa.Array:
-        offsets = offsets_of(self.lengths)
-        if len(self) and np.array_equal(self.starts - self.starts[0], offsets[:-1]):
-            flat = self.values[self.starts[0] :]  # already end to end
-        else:
-            flat = self.flatten()[0]
+        flat, offsets = self.flatten() if self._offsets is None else (self.values, self._offsets)
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(flat)]
         return pa.Array.from_buffers(self.arrow_type, len(self), buffers)
 
@@ -289,6 +363,10 @@ class Objects(Column):
     def nbytes(self) -> int:
         sample = self.values[:: len(self) // 4 + 1]
         return sum(map(_size_of, sample)) * len(self) // max(1, len(sample))
+
+    @property
+    def made_bytes(self) -> int:
+        return 0
 
     @property
     def layout(self) -> Hashable:
@@ -372,6 +450,10 @@ class Struct(Column):
         return sum(field.new_bytes for field in self.fields.values())
 
     @property
+    def made_bytes(self) -> int:
+        return sum(field.made_bytes for field in self.fields.values()) + 3 * OBJECT_BYTES * len(self)
+
+    @cached_property
     def layout(self) -> Hashable:
         return self.as_tuple, frozenset((name, type(field) is Sparse) for name, field in self.fields.items())
 
@@ -380,4 +462,13 @@ class Struct(Column):
         first = parts[0]
         return first.with_fields(
             {n: concat([part.fields[n] for part in parts], places) for n in first.fields}
+        )
+
+    @classmethod
+    def collect(cls, parts: Sequence["Struct"], which: np.ndarray, within: np.ndarray) -> Column:
+        if not _alike(parts):
+            return super().collect(parts, which, within)
+        first = parts[0]
+        return first.with_fields(
+            {name: gather([part.fields[name] for part in parts], which, within) for name in first.fields}
         )

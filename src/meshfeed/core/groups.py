@@ -1,9 +1,12 @@
 """Split an array of positions by the part (file, chunk, dataset) that holds each."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from meshfeed.core.intrinsics import inlined
+from meshfeed.core.kernels import kernel
 
 
 class Groups(NamedTuple):
@@ -12,6 +15,21 @@ class Groups(NamedTuple):
     parts: list[int]
     rows: list[np.ndarray]  # for each part, the indices of its rows, ascending
     places: np.ndarray | None  # None if the parts already lie in order
+
+
+class Picks(NamedTuple):
+    """Position i is row `within[i]` of the part `parts[which[i]]`. `gather` takes the last two."""
+
+    parts: np.ndarray  # those that hold a position, in the order of their first
+    counts: np.ndarray  # how many each of them holds
+    which: np.ndarray
+    within: np.ndarray
+    runs: int  # of consecutive rows of one part
+
+    @property
+    def are_ranges(self) -> bool:
+        """Whether each part gives one range of its rows, as when they are read in order."""
+        return self.runs == len(self.parts)
 
 
 def group_by(parts: np.ndarray) -> Groups:
@@ -30,6 +48,50 @@ def group_by(parts: np.ndarray) -> Groups:
     return Groups(parts[bounds[:-1]].tolist(), rows, places)
 
 
+def pick(offsets: np.ndarray, positions: np.ndarray) -> Picks:
+    """Find positions among parts, given the parts' n + 1 boundaries."""
+    return Picks(*_pick(offsets, np.ascontiguousarray(positions)))
+
+
 def part_of(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """The part that holds each position, given the parts' n + 1 boundaries."""
-    return offsets.searchsorted(positions, "right") - 1
+    """The part that holds each position."""
+    picks = pick(offsets, positions)
+    return picks.parts[picks.which]
+
+
+@inlined
+def _search(offsets: np.ndarray, position: int) -> int:
+    """Bisection with no branch to mispredict, which makes it several times quicker than NumPy's."""
+    part, count = 0, len(offsets) - 1
+    while count > 1:
+        half = count >> 1
+        part += half & ((offsets[np.uint64(part + half)] - position - 1) >> 63)
+        count -= half
+    return part
+
+
+@kernel
+def _pick(offsets: np.ndarray, positions: np.ndarray) -> tuple[Any, ...]:
+    which, within = np.empty_like(positions), np.empty_like(positions)
+    most, size = min(len(positions), len(offsets)), 2
+    while size < 2 * most:
+        size *= 2
+    parts, counts, numbers = np.empty(most, np.int64), np.zeros(most, np.int64), np.full(size, -1)
+    found = row = runs = 0
+    while row < len(positions):
+        part, first = _search(offsets, positions[row]), row
+        slot = part & (size - 1)
+        while numbers[slot] >= 0 and parts[numbers[slot]] != part:
+            slot = (5 * slot + 1) & (size - 1)
+        if numbers[slot] < 0:
+            numbers[slot], parts[found] = found, part
+            found += 1
+        number, start, stop = numbers[slot], offsets[part], offsets[part + 1]
+        while True:  # rows in order need no search
+            which[row], within[row] = number, positions[row] - start
+            row += 1
+            if row == len(positions) or positions[row] != positions[row - 1] + 1 or positions[row] >= stop:
+                break
+        counts[number] += row - first
+        runs += 1
+    return parts[:found], counts[:found], which, within, runs

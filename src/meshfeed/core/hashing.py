@@ -45,12 +45,16 @@ def scramble(bits: np.uint64) -> np.uint64:
     return bits ^ (bits >> np.uint64(31))
 
 
+@inlined
+def hash_into(key: int, value: int) -> np.int64:
+    return np.int64(scramble(scramble(np.uint64(key)) ^ np.uint64(value)))
+
+
 @kernel
 def _combine(keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     out = np.empty(len(values) if len(keys) == 1 else len(keys), np.int64)
     for i in range(len(out)):
-        key, value = keys[min(i, len(keys) - 1)], values[min(i, len(values) - 1)]
-        out[i] = np.int64(scramble(scramble(np.uint64(key)) ^ np.uint64(value)))
+        out[i] = hash_into(keys[min(i, len(keys) - 1)], values[min(i, len(values) - 1)])
     return out
 
 

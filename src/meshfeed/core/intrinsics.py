@@ -67,13 +67,47 @@ def pointer_like(typing: Any, array: Any, address: Any) -> Any:
     return kind(array, types.int64), emit
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
-    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-    builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, in every level, as data
+@instruction
+def word_at(typing: Any, address: Any) -> Any:
+    """The int64 at an address. Nothing checks it."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], I64.as_pointer()), align=1)
+
+    return types.int64(types.int64), emit
 
 
-prefetch = memory_operation(I8, types.none, lambda b, pointer, _: emit_prefetch(b, pointer))
+@instruction
+def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    """`memcpy`, between addresses. Nothing checks them."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, types.int64), emit
+
+
+@instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    """Ask for the cache line at an address, which need not be mapped."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], I8.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, I32(0), I32(3), I32(1)])  # to read, in every level, as data
+        return context.get_dummy_value()
+
+    return types.none(types.int64), emit
+
+
+@inlined
+def address_of(array: Any) -> int:
+    return numba.int64(array.ctypes.data)
+
+
 # The operand is the address of the 64 bytes to copy.
 copy_64 = memory_operation(
     ir.VectorType(I8, 64),
@@ -92,15 +126,18 @@ stream_64 = memory_operation(ir.VectorType(I64, 8), types.none, _stream)
 fence = memory_operation(I8, types.none, lambda builder, *_: builder.fence("seq_cst"))
 
 
-def _below(builder: Any, pointer: Any, limit: Any) -> Any:
-    values = builder.load(pointer, align=1)
-    first = builder.insert_element(values.type(None), builder.trunc(limit, I8), I32(0))
-    limits = builder.shuffle_vector(first, first, ir.VectorType(I32, 64)(None))
-    return builder.bitcast(builder.icmp_unsigned("<", values, limits), I64)
+def _comparison(relation: str) -> Any:
+    def emit(builder: Any, pointer: Any, operand: Any) -> Any:
+        values = builder.load(pointer, align=1)
+        first = builder.insert_element(values.type(None), builder.trunc(operand, I8), I32(0))
+        operands = builder.shuffle_vector(first, first, ir.VectorType(I32, 64)(None))
+        return builder.bitcast(builder.icmp_unsigned(relation, values, operands), I64)
+
+    return memory_operation(ir.VectorType(I8, 64), types.int64, emit)
 
 
-# Bit i of the result says whether byte i of the next 64 is below the operand.
-below = memory_operation(ir.VectorType(I8, 64), types.int64, _below)
+# Bit i of the result says whether byte i of the next 64 is below, or equal to, the operand.
+below, equal = _comparison("<"), _comparison("==")
 
 
 def _bit_count(emit: Callable[[Any, Any], Any]) -> Any:

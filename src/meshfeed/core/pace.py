@@ -4,7 +4,7 @@ import time
 
 from meshfeed.core.jobs import Outcome
 
-FIRST_ROWS, MOST_ROWS = 32, 1 << 15
+FIRST_ROWS, MOST_ROWS = 32, 1 << 17
 JOB_CPU_SECONDS, JOB_WALL_SECONDS = 0.04, 1.0
 SMALL_JOB_BYTES, JOB_BYTES = 2 << 20, 8 << 20  # below the first, a job's fixed costs begin to show
 # For the blocks in flight at one stage, over all feeds and parts of a mix. Only small jobs get the most.

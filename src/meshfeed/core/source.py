@@ -51,6 +51,9 @@ class Source(ABC):
         """All the records of one chunk."""
         raise NotImplementedError
 
+    def check_chunks(self, chunks: np.ndarray) -> None:  # noqa: B027
+        """Raise if rows can no longer be taken from what `read_chunk` gave for these."""
+
     def locate(self, record: int) -> str:
         """Where a user finds the record, such as `record 7 of data/a.parquet`."""
         return f"record {record} of the source"

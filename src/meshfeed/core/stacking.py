@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow, from_table
-from meshfeed.core.columns import Bytes, Column, Dense, Objects, Sparse, Struct
+from meshfeed.core.columns import Column, Dense, Objects, Sparse, Struct
 from meshfeed.core.errors import DataError
+from meshfeed.core.strings import Strings
 from meshfeed.core.views import as_fields, exact_array, field_of, is_numeric, ready_to_stack, show
 
 OnRagged = Callable[[list[Any], str], np.ndarray]
@@ -48,8 +49,8 @@ def stack(column: Column, on_ragged: OnRagged = refuse_ragged, path: str = "") -
     if isinstance(column, Struct) and not any(isinstance(f, Sparse) for f in column.fields.values()):
         leaves = {name: stack(f, on_ragged, f"{path}[{name!r}]") for name, f in column.fields.items()}
         return tuple(leaves.values()) if column.as_tuple else leaves
-    if isinstance(dense := as_dense(column), Dense):
-        return dense.values
+    if isinstance(dense := column.resolve(), Dense):
+        return dense.owned().values
     rows = column.rows()
     if isinstance(rows[0], Mapping):
         fields = as_fields(Objects(rows))
@@ -81,11 +82,11 @@ def holds_numbers(value: Any) -> bool:
 
 
 def as_dense(column: Column) -> Column | None:
-    """The column with `Dense` leaves, if all its rows stack alike; then any run of them does too."""
+    """The column with `Dense` or `Strings` leaves, if all its rows stack alike; then any run of them does too."""
     if isinstance(column, Dense):
         return column.owned()
-    if isinstance(column, Bytes):
-        return Dense(column.to_arrow().to_numpy(zero_copy_only=False, writable=True))
+    if isinstance(column, Strings):
+        return column
     if isinstance(column, Struct):
         fields = {name: dense for name, f in column.fields.items() if (dense := as_dense(f)) is not None}
         return column.with_fields(fields) if len(fields) == len(column.fields) else None
@@ -93,9 +94,11 @@ def as_dense(column: Column) -> Column | None:
 
 
 def reshape_rows(column: Column, shape: tuple[int, ...]) -> Column:
-    """Split axis 0 of every `Dense` leaf into `shape`."""
+    """Split axis 0 of every leaf of an `as_dense` column into `shape`."""
     if isinstance(column, Struct):
         return column.with_fields({name: reshape_rows(f, shape) for name, f in column.fields.items()})
+    if isinstance(column, Strings):
+        return Strings(column.array, (*shape[1:], *column.shape))
     assert isinstance(column, Dense)
     return Dense(column.values.reshape(*shape, *column.values.shape[1:]))
 

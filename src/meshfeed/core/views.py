@@ -22,6 +22,7 @@ from meshfeed.core.columns import (
     offsets_of,
 )
 from meshfeed.core.errors import DataError
+from meshfeed.core.strings import Strings
 
 
 def show(value: Any) -> str:
@@ -130,10 +131,12 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 
 def ready_to_stack(column: Column) -> Column:
-    """`tighten`, with equally long sequences copied into one array, so that a batch is only a reshape."""
+    """`tighten`, with text and equally long sequences each in one array, so that a batch is only a reshape."""
     column = tighten(column)
     if isinstance(column, Struct):
         return column.with_fields({name: ready_to_stack(field) for name, field in column.fields.items()})
+    if isinstance(column, Bytes):
+        return Strings(column.to_arrow())
     if type(column) is Ragged and len(column) and (column.lengths == column.lengths[0]).all():
         return Dense(column.flatten()[0].reshape(len(column), column.lengths[0], *column.values.shape[1:]))
     return column

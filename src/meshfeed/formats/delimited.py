@@ -9,28 +9,26 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 
 from meshfeed.core.arrow import from_arrow
 from meshfeed.core.columns import Bytes, Column, Struct
 from meshfeed.core.errors import DataError, one_of, whole_number
-from meshfeed.core.kernels import kernel, read_only
+from meshfeed.formats.byte_search import CR
+from meshfeed.formats.csv_fields import STRAY_QUOTE, UNFINISHED, ZERO_BYTE, read_fields, split_rows
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import RowError
 from meshfeed.formats.storage import File
 from meshfeed.formats.tables import distinct
-from meshfeed.formats.text_scan import Scan, Split, Splitter, TextFormat, as_lines
+from meshfeed.formats.text_scan import Scan, Split, Splitter, TextFormat
 
-TAB, LF, CR, SPACE, QUOTE = b'\t\n\r "'
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n|$)")
 _SEPARATOR_LINE = re.compile(rb'"?sep=(.)"?[\r\n]+')  # as Excel writes and reads it
 _HEAD_BYTES = 1 << 20
 _TITLE_ADVICE = "If a title stands above the header, pass `skip_lines`; if there is no header, `names`."
-_UNFINISHED, _STRAY_QUOTE, _ZERO_BYTE = -1, -2, -3
 _PROBLEMS = {
-    _UNFINISHED: "a quote is never closed. The file is truncated, or needs `quoted=False`.",
-    _STRAY_QUOTE: "text follows a closing quote. If quotes are ordinary text here, pass `quoted=False`.",
-    _ZERO_BYTE: "it holds a zero byte, so the file is corrupt or is not UTF-8 text.",
+    UNFINISHED: "a quote is never closed. The file is truncated, or needs `quoted=False`.",
+    STRAY_QUOTE: "text follows a closing quote. If quotes are ordinary text here, pass `quoted=False`.",
+    ZERO_BYTE: "it holds a zero byte, so the file is corrupt or is not UTF-8 text.",
 }
 
 
@@ -47,7 +45,7 @@ class Csv(TextFormat):
     types: Mapping[str, Any] | None = None
 
     fields: list[str] = field(default_factory=list, init=False)
-    dialect: str | None = field(default=None, init=False)  # the delimiter and header, if all files share them
+    dialect: str = field(default="", init=False)  # the delimiter and header of the first file
 
     def __post_init__(self) -> None:
         self.skip_lines = whole_number("skip_lines", self.skip_lines)
@@ -81,7 +79,7 @@ class Csv(TextFormat):
         headers = {file: json.loads(dialect)[1] for dialect, file in dialects.items()}
         names = list(dict.fromkeys(name for header in headers.values() for name in header))
         self.fields = [name for name in self.columns or names if name in names]
-        self.dialect = next(iter(dialects)) if len(dialects) == 1 else None
+        self.dialect, self.files_differ = next(iter(dialects)), len(dialects) > 1
         for file, header in headers.items():
             if missing := [name for name in self.fields if name not in header]:
                 raise DataError(
@@ -92,43 +90,23 @@ class Csv(TextFormat):
             raise ValueError(f"`types` names {unknown[0]!r}, but the fields of {files[0]} are {names}.")
         return names
 
-    def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
-        records = super().read(file, index, rows)
-        return records if self.dialect else self._parse(records, index.meta["dialect"])
-
-    def bounds(self) -> str | None:
-        return super().bounds() if self.dialect else None
-
-    def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
-        records = super().read_chunk(file, index, chunk)
-        return records if self.dialect else self._parse(records, index.meta["dialect"])
+    def align(self, column: Column, index: Index) -> Column:
+        return self._parse(column, index.meta["dialect"])
 
     def decode(self, column: Column) -> Column:
-        rows = self._parse(column, self.dialect) if self.dialect else column
+        rows = column if self.files_differ else self._parse(column, self.dialect)
         assert isinstance(rows, Struct)
         types = {name: kind for name, kind in (self.types or {}).items() if name in rows.fields}
         return Struct({**rows.fields, **{n: _convert(n, rows.fields[n], kind) for n, kind in types.items()}})
 
     def _parse(self, records: Column, dialect: str) -> Struct:
         assert isinstance(records, Bytes)
-        delimiter, names, spare = json.loads(dialect)
-        names += ["\n"] * spare  # no field has this name
-        lengths = records.lengths.copy()
-        _trim_rows(read_only(records.values), records.starts, lengths, ord(delimiter))
-        parse = pyarrow.csv.ParseOptions(
-            delimiter=delimiter, quote_char='"' if self.quoted else False, newlines_in_values=True
+        delimiter, names, _ = json.loads(dialect)
+        places = {name: place for place, name in enumerate(names)}
+        fields = read_fields(
+            records, [places[name] for name in self.fields], delimiter, quoted=bool(self.quoted)
         )
-        convert = pyarrow.csv.ConvertOptions(
-            check_utf8=False,
-            column_types=dict.fromkeys(self.fields, pa.large_string()),
-            include_columns=self.fields,
-        )
-        tables = []
-        for text in as_lines(records.with_runs(records.starts, lengths)):
-            block = pyarrow.csv.ReadOptions(use_threads=False, block_size=text.size + 1, column_names=names)
-            tables.append(pyarrow.csv.read_csv(pa.BufferReader(text), block, parse, convert))
-        table = pa.concat_tables(tables)
-        return Struct({name: from_arrow(table[name]) for name in self.fields})
+        return Struct(dict(zip(self.fields, fields, strict=True)))
 
 
 @dataclass(kw_only=True)
@@ -173,7 +151,7 @@ class _RowSplitter:
         assert self.delimiter is not None
         self.started, quoted = True, bool(self.format.quoted)
         found = np.empty((3, np.count_nonzero(data <= CR) + 1), np.int64)
-        count, used, fault = _split_rows(data, at, last, ord(self.delimiter), quoted, found)
+        count, used, fault = split_rows(data, at, last, ord(self.delimiter), quoted, found)
         starts, lengths, widths = found[:, :count].copy()
         if count and self.names is None:
             self.names = self._header(data[starts[0] : starts[0] + lengths[0]].tobytes(), self.delimiter)
@@ -188,7 +166,7 @@ class _RowSplitter:
                 f"with the delimiter {self.delimiter!r}. {_TITLE_ADVICE}"
             )
             return Split(starts[:row], lengths[:row], int(starts[row]), problem)
-        return Split(starts, lengths, used, _PROBLEMS.get(fault) if last or fault != _UNFINISHED else None)
+        return Split(starts, lengths, used, _PROBLEMS.get(fault) if last or fault != UNFINISHED else None)
 
     def _skip_preamble(self, head: bytes) -> int:
         """Pass the lines above the header, and settle the delimiter by the first line after them."""
@@ -220,52 +198,3 @@ class _RowSplitter:
                 f"The header of {self.file} has empty or repeated names: {names[:8]}. {_TITLE_ADVICE}"
             )
         return names
-
-
-@kernel
-def _split_rows(
-    data: np.ndarray, start: int, last: bool, delimiter: int, quoted: bool, found: np.ndarray
-) -> tuple[int, int, int]:
-    """Put each row's start, length and field count in `found`. Rows with nothing in any field are skipped."""
-    count, size = 0, len(data)
-    while start < size:
-        at, width, blank, opens_field = start, 1, True, True
-        while at < size and data[at] != LF and data[at] != CR:
-            byte = data[at]
-            if byte == 0:
-                return count, start, _ZERO_BYTE
-            if byte == QUOTE and quoted and opens_field:
-                while at < size and data[at] == QUOTE:  # a doubled quote closes and opens again
-                    at += 1
-                    while at < size and data[at] != QUOTE:
-                        at += 1
-                    if at == size:
-                        return count, start, _UNFINISHED
-                    at += 1
-                if at < size and data[at] != delimiter and data[at] != LF and data[at] != CR:
-                    return count, start, _STRAY_QUOTE
-                blank = False
-                continue
-            opens_field = byte == delimiter
-            width += opens_field
-            blank &= opens_field or byte in (SPACE, TAB)
-            at += 1
-        if at == size and not last:
-            break
-        if not blank:
-            found[0, count], found[1, count], found[2, count] = start, at - start, width
-            count += 1
-        start = min(size, at + 1)
-    return count, start, 0
-
-
-@kernel
-def _trim_rows(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray, delimiter: int) -> None:
-    """Cut off the line end and the blank rows that follow each row."""
-    for row in range(len(starts)):
-        for i in range(lengths[row] - 1, -1, -1):
-            byte = data[starts[row] + i]
-            if byte in (LF, CR):
-                lengths[row] = i
-            elif byte != SPACE and byte != TAB and byte != delimiter:
-                break

@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import pyarrow as pa
 from meshfeed.core.arrow import from_arrow
 from meshfeed.core.columns import Column, Struct, concat, offsets_of
 from meshfeed.core.errors import DataError
-from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.groups import group_by, part_of, pick
 from meshfeed.core.hashing import digest
 from meshfeed.core.source import Chunks, Source
 from meshfeed.formats.index import DamagedIndex, Index, IndexCache
@@ -50,7 +52,12 @@ class FileSource(Source):
             self._check_columns([*fields, *self._partitions])
         if any(index.chunks is not None for index in self._indexes):
             self._cut_chunks()
-        self._scattered = ScatteredReader(self.files, self._indexes, format.bounds())
+        self._scattered = self._new_scattered()
+
+    def _new_scattered(self) -> ScatteredReader:
+        return ScatteredReader(
+            self.files, self._indexes, "" if self.format.files_differ else self.format.bounds
+        )
 
     def _find_partitions(self, stored: Sequence[str], base: str) -> None:
         if self.format.partitioned:
@@ -124,22 +131,24 @@ class FileSource(Source):
         return self._call(self.format.locate, number, int(record - self._offsets[number]))
 
     def read(self, records: np.ndarray) -> Column:
-        numbers = part_of(self._offsets, records)
+        picks = pick(self._offsets, records)
         if self._scattered.stale:
-            self._scattered = ScatteredReader(self.files, self._indexes, self.format.bounds())
-        if (runs := self._scattered.read(numbers, records - self._offsets[numbers])) is not None:
+            self._scattered = self._new_scattered()
+        if picks.are_ranges and 16 * picks.runs <= len(records):
+            read, places = self.format.read_range, None
+            rows = [picks.within[start:stop] for start, stop in pairwise(offsets_of(picks.counts).tolist())]
+        elif (runs := self._scattered.read(picks)) is not None:
             return self._decode(runs, records)
-        groups = group_by(numbers)
-
-        def read_file(number: int, rows: np.ndarray) -> Column:
-            return self._call(self.format.read, number, records[rows] - self._offsets[number])
-
-        if self._remote and len(groups.parts) > 1:
-            with ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE) as pool:
-                parts = list(pool.map(read_file, groups.parts, groups.rows))
         else:
-            parts = list(map(read_file, groups.parts, groups.rows))
-        return self._decode(concat(parts, groups.places), records)
+            groups = group_by(picks.which)
+            read, places, rows = self.format.read, groups.places, [picks.within[r] for r in groups.rows]
+        calls = partial(self._fetch, read), picks.parts.tolist(), rows
+        if self._remote and len(rows) > 1:
+            with ThreadPoolExecutor(_REMOTE_FILES_AT_ONCE) as pool:
+                parts = list(pool.map(*calls))
+        else:
+            parts = list(map(*calls))
+        return self._decode(concat(parts, places), records)
 
     def read_chunk(self, chunk: int) -> Column:
         assert self.chunks is not None
@@ -148,16 +157,24 @@ class FileSource(Source):
         if self._indexes[number].chunks is None:
             return self.read(np.arange(start, stop))
         within = int(self._filled_chunks[chunk] - self._first_chunks[number])
-        column = self._call(self.format.read_chunk, number, within)
+        column = self._fetch(self.format.read_chunk, number, within)
         if len(column) != stop - start:
             raise DataError(
                 f"The chunk from {self.locate(start)} should have {stop - start} records, but has "
                 f"{len(column)}. The file is corrupt."
             )
-        column = self._decode(column, np.arange(start, stop))
-        assert isinstance(column, Struct)
-        file = self.files[number]
-        return _MappedChunk(column, file) if self.format.maps_chunks and file.is_local else column
+        return self._decode(column, np.arange(start, stop))
+
+    def check_chunks(self, chunks: np.ndarray) -> None:
+        # A chunk stays open for long, and touching the map of a cut file would end the process.
+        if self.format.maps_chunks and self.chunks:
+            for number in pick(self._offsets, self.chunks.offsets[chunks]).parts.tolist():
+                if self.files[number].is_local:
+                    self.files[number].check_unchanged()
+
+    def _fetch(self, read: Callable[[File, Index, Any], Column], number: int, argument: Any) -> Column:
+        column = self._call(read, number, argument)
+        return self.format.align(column, self._indexes[number]) if self.format.files_differ else column
 
     def _call(self, method: Callable[[File, Index, Any], Any], number: int, argument: Any) -> Any:
         while True:
@@ -186,18 +203,6 @@ class FileSource(Source):
             raise ValueError(
                 f"`columns` names {missing[0]!r}, but the fields of {self.files[0]} are {list(fields)}."
             )
-
-
-class _MappedChunk(Struct):
-    """A chunk that points into its file. It stays open for long, and a cut file would end the process."""
-
-    def __init__(self, rows: Struct, file: File) -> None:
-        super().__init__(rows.fields)
-        self._file = file
-
-    def take(self, indices: np.ndarray) -> Struct:
-        self._file.check_unchanged()
-        return super().take(indices)
 
 
 def _plain_chunks(count: int, size: int) -> np.ndarray:

@@ -55,9 +55,9 @@ class Index:
         """`arrays[name][positions]`, for positions that are not negative."""
         return self.arrays[name][positions]
 
-    def array(self, name: str) -> np.ndarray:
-        """A whole array. It takes time in proportion to its length, so prefer `take` for long ones."""
-        return self.arrays[name]
+    def array(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """`arrays[name][start:stop]`, which takes time in proportion to its length."""
+        return self.arrays[name][start:stop]
 
 
 class _StoredIndex(Index):
@@ -75,10 +75,10 @@ class _StoredIndex(Index):
         places = positions + self._places[name][0]
         return self._words(places // _PAGE_WORDS)[places]
 
-    def array(self, name: str) -> np.ndarray:
+    def array(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         first, length = self._places[name]
-        pages = np.arange(first // _PAGE_WORDS, _pages_for(first + length))
-        return self._words(pages)[first : first + length]
+        start, stop = first + start, first + (length if stop is None else stop)
+        return self._words(np.arange(start // _PAGE_WORDS, _pages_for(stop)))[start:stop]
 
     def _words(self, pages: np.ndarray) -> np.ndarray:
         """All the words, once those of `pages` are known to be sound."""

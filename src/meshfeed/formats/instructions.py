@@ -1,4 +1,4 @@
-"""The machine operations that only readers need: CRC32C, and copies between addresses."""
+"""CRC32C, by the machine's instruction where it has one."""
 
 from typing import Any
 
@@ -23,18 +23,6 @@ def _crc_tables() -> np.ndarray:
 
 
 CRC_TABLES = _crc_tables()
-
-
-@instruction
-def copy_memory(typing: Any, target: Any, source: Any, size: Any) -> Any:
-    """`memcpy`, between addresses. Nothing checks them."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
-        cgutils.raw_memcpy(builder, target, source, args[2], 1)
-        return context.get_dummy_value()
-
-    return types.none(types.int64, types.int64, types.int64), emit
 
 
 def _crc_by_table(crc: int, word: int) -> int:

@@ -1,33 +1,36 @@
-"""JSON Lines and JSON arrays. The index settles each field's type over all rows, and Arrow parses them.
+"""JSON Lines and JSON arrays. The index settles each field's type over all rows, as Arrow infers it.
 
 A field that no Arrow type holds exactly, such as a number in some rows and a string in others, is `MIXED`.
 It comes as Python values, from the standard library's parser.
 """
 
-import copy
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from meshfeed.core.arrow import from_arrow, from_table
-from meshfeed.core.columns import Bytes, Column, Objects, Struct
+from meshfeed.core.columns import Bytes, Column, offsets_of
 from meshfeed.core.errors import DataError
+from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs
 from meshfeed.formats.index import Index
-from meshfeed.formats.json_split import JsonSplitter, trim_objects
+from meshfeed.formats.json_split import JsonSplitter
+from meshfeed.formats.json_values import MIXED, read_objects
 from meshfeed.formats.storage import File
 from meshfeed.formats.tables import distinct, require_a_field, schema_from_text, schema_to_text
-from meshfeed.formats.text_scan import Scan, Splitter, TextFormat, as_lines
+from meshfeed.formats.text_scan import Scan, Splitter, TextFormat
 
-MIXED = pa.binary()  # no JSON value has this type
 _LARGE = pa.decimal128(19)  # stands for int64 with values that a float would round
 MAX_FIELDS = 10_000
 _MAX_KEYS = 256  # an object with more is a map, whose rows would be mostly None as a struct
 _FIRST_ROWS, _MOST_ROWS = 64, 4096  # inference takes rows times keys, so it starts small
+_PARSE_BYTES = 4 << 20
 
 Types = dict[str, pa.DataType]
 
@@ -75,37 +78,28 @@ class Json(TextFormat):
 
     def decode(self, column: Column) -> Column:
         assert isinstance(column, Bytes)
-        records = trim_objects(column)
-        if MIXED not in self.types.values():
-            options = pyarrow.json.ParseOptions(pa.schema(self.types), unexpected_field_behavior="ignore")
-            try:
-                tables = [_parse(text, options) for text in as_lines(records)]
-                return from_table(pa.concat_tables(tables))
-            except pa.ArrowException:
-                pass  # the index found the rows sound, so they hold what only Python reads, such as NaN
-        rows, fields = list(map(json.loads, records.rows())), {}
-        for name, kind in self.types.items():
-            values = [row.get(name) for row in rows]
-            fields[name] = _Values(values) if kind == MIXED else from_arrow(pa.array(values, kind))
-        return Struct(fields)
+        return read_objects(column, self.types)
 
 
-class _Values(Objects):
-    def rows(self) -> list[Any]:
-        return copy.deepcopy(self.values)  # a cached chunk may hold them
-
-
-def _parse(text: pa.Buffer, options: pyarrow.json.ParseOptions | None = None) -> pa.Table:
-    one_block = pyarrow.json.ReadOptions(use_threads=False, block_size=text.size + 1)
-    return pyarrow.json.read_json(pa.BufferReader(text), one_block, options)
+def _as_lines(records: Bytes) -> Iterator[pa.Buffer]:
+    """Consecutive objects in buffers of a few megabytes, with newlines between them, for Arrow to parse."""
+    offsets = offsets_of(records.lengths + 1)
+    cuts = np.unique(offsets.searchsorted([*range(0, offsets[-1], _PARSE_BYTES), offsets[-1]]))
+    for start, stop in itertools.pairwise(cuts.tolist()):
+        run, places = records.slice(start, stop), offsets[start : stop + 1] - offsets[start]
+        text = allocate((int(places[-1]),), np.uint8)
+        copy_runs(run.values, run.starts, run.lengths, text, places[:-1])
+        text[places[1:] - 1] = ord("\n")
+        yield pa.py_buffer(text)
 
 
 def _infer_with_arrow(records: Bytes) -> Types | None:
     """The types of some rows, or None unless Arrow reads them exactly."""
     types: Types = {}
-    for text in as_lines(records):
+    for text in _as_lines(records):
+        one_block = pyarrow.json.ReadOptions(use_threads=False, block_size=text.size + 1)
         try:
-            table = _parse(text)
+            table = pyarrow.json.read_json(pa.BufferReader(text), one_block)
         except pa.ArrowException:
             return None
         if any(_may_be_rounded(chunk) for column in table.columns for chunk in column.chunks):
@@ -129,7 +123,7 @@ def _type_in(array: pa.Array) -> pa.DataType:
 
 def _as_read(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind):
-        return pa.list_(_as_read(kind.value_type))
+        return pa.large_list(_as_read(kind.value_type))
     if pa.types.is_struct(kind):
         return pa.struct({child.name: _as_read(child.type) for child in kind})
     return pa.int64() if kind == _LARGE else kind

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from meshfeed.core.columns import Bytes
-from meshfeed.core.kernels import kernel, read_only
+from meshfeed.core.kernels import kernel
+from meshfeed.formats.byte_search import CR, LF, QUOTE, SPACE, TAB, byte_at, find
 from meshfeed.formats.text_scan import Split
 
 MAX_DEPTH = 60  # Arrow stores no schema nested deeper than 64
 
-QUOTE, BACKSLASH, COMMA, SPACE, OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b'"\\, {}[]'
-TAB, LF, CR = b"\t\n\r"
+BACKSLASH, COMMA, OPEN_OBJECT, CLOSE_OBJECT, OPEN_ARRAY, CLOSE_ARRAY = b"\\,{}[]"
 
 # What came last at the top level.
 _NOTHING, _LINE, _ARRAY_START, _ITEM, _ITEM_COMMA, _ARRAY_END = range(6)
@@ -37,13 +36,6 @@ class JsonSplitter:
         if problem and used < len(data):
             problem += f" It starts {data[used : used + 40].tobytes()!r}."
         return Split(starts[:count].copy(), lengths[:count].copy(), used, problem)
-
-
-def trim_objects(records: Bytes) -> Bytes:
-    """Runs that each start with an object, without the white space and comma after it."""
-    lengths = records.lengths.copy()
-    _trim_objects(read_only(records.values), records.starts, lengths)
-    return records.with_runs(records.starts, lengths)
 
 
 @kernel
@@ -75,19 +67,17 @@ def _split_objects(
 @kernel
 def _object_length(data: np.ndarray) -> int:
     """The length of the object that `data` starts with, or a fault. Its parser checks the rest."""
-    depth, at, size, previous = 0, np.uint64(0), np.uint64(len(data)), COMMA
-    one = np.uint64(1)  # unsigned indices spare the test for negative ones
+    depth, at, size, previous = 0, 0, len(data), COMMA
     while at < size:
-        byte = data[at]
-        at += one
+        byte = byte_at(data, at)
+        at += 1
         if byte == QUOTE:
-            while at < size and data[at] != QUOTE:
-                if data[at] < SPACE:
+            at = find(data, at, size, QUOTE, BACKSLASH, SPACE)
+            while at < size and byte_at(data, at) != QUOTE:
+                if byte_at(data, at) < SPACE:
                     return _BROKEN_STRING
-                if data[at] == BACKSLASH:
-                    at += one
-                at += one
-            at += one
+                at = find(data, at + 2, size, QUOTE, BACKSLASH, SPACE)
+            at += 1
         elif byte in (OPEN_OBJECT, OPEN_ARRAY):
             if previous != COMMA and previous != OPEN_ARRAY and previous != ord(":"):
                 return _BROKEN_OBJECT
@@ -97,14 +87,7 @@ def _object_length(data: np.ndarray) -> int:
         elif byte in (CLOSE_OBJECT, CLOSE_ARRAY):
             depth -= 1
             if depth == 0:
-                return int(np.int64(at)) if byte == CLOSE_OBJECT else _BROKEN_OBJECT
+                return at if byte == CLOSE_OBJECT else _BROKEN_OBJECT
         if byte > SPACE:
             previous = byte
     return _UNFINISHED
-
-
-@kernel
-def _trim_objects(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
-    for row in range(len(starts)):
-        while lengths[row] and data[starts[row] + lengths[row] - 1] != CLOSE_OBJECT:
-            lengths[row] -= 1

@@ -8,11 +8,10 @@ import numpy as np
 from meshfeed.core.columns import Bytes, Column, Struct, Text
 from meshfeed.core.errors import one_of
 from meshfeed.core.kernels import kernel, read_only
+from meshfeed.formats.byte_search import CR, LF, SPACE, TAB, byte_at, find
 from meshfeed.formats.index import Index
 from meshfeed.formats.storage import File
 from meshfeed.formats.text_scan import Split, Splitter, TextFormat
-
-TAB, LF, CR, SPACE = b"\t\n\r "
 
 
 @dataclass(kw_only=True)
@@ -39,8 +38,7 @@ class Lines(TextFormat):
 
     def decode(self, column: Column) -> Column:
         assert isinstance(column, Bytes)
-        lengths = column.lengths.copy()
-        _trim_lines(read_only(column.values), column.starts, lengths)
+        lengths = _line_lengths(read_only(column.values), column.starts, column.lengths)
         return Struct({"text": Text(column.values, column.starts, lengths)})
 
 
@@ -50,11 +48,7 @@ def _split_lines(
 ) -> tuple[int, int, bool]:
     count, start, size = 0, 0, len(data)
     while start < size:
-        line, length = data[start:], size - start
-        for i in range(len(line)):
-            if line[i] <= CR and (line[i] == LF or line[i] == CR or line[i] == 0):
-                length = i
-                break
+        line, length = data[start:], find(data, start, size, LF, CR, 1) - start
         if length < len(line) and line[length] == 0:
             return count, start, True
         if length + 1 >= len(line) and not last:  # a CR at the very end may be half of a CRLF
@@ -71,12 +65,14 @@ def _split_lines(
 
 
 @kernel
-def _trim_lines(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> None:
+def _line_lengths(data: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Cut each run at its first line end, looking only at the white space that closes it."""
+    cut = lengths.copy()
     for row in range(len(starts)):
         for i in range(lengths[row] - 1, -1, -1):
-            byte = data[starts[row] + i]
+            byte = byte_at(data, starts[row] + i)
             if byte in (LF, CR):
-                lengths[row] = i
+                cut[row] = i
             elif byte != SPACE and byte != TAB:
                 break
+    return cut

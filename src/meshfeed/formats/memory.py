@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow, from_table
-from meshfeed.core.columns import Column, Dense, Objects, Struct, concat, offsets_of
-from meshfeed.core.groups import group_by, part_of
+from meshfeed.core.columns import Column, Dense, Objects, Struct, gather, offsets_of
+from meshfeed.core.groups import pick
 from meshfeed.core.source import Source
 from meshfeed.core.views import show
 
@@ -65,13 +65,13 @@ class ArraySource(InMemory):
             raise TypeError(
                 f"`mf.source` needs an array with one row an index, but got the scalar {array!r}."
             )
-        self.count = len(self.array)
+        self.count, self._rows = len(self.array), Dense(self.array)
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"dtype": self.array.dtype.name, "shape": list(self.array.shape[1:])}
 
     def read(self, records: np.ndarray) -> Column:
-        values = Dense(self.array).take(records).values
+        values = self._rows.take(records).values
         if values.dtype.kind in "OUST" and values.ndim == 1:
             return Objects(values.tolist()).copy()
         return Dense(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
@@ -94,11 +94,8 @@ class ArrowSource(InMemory):
         return vars(self) | {"_columns": {}}
 
     def read(self, records: np.ndarray) -> Column:
-        groups = group_by(part_of(self.offsets, records))
-        parts = zip(groups.parts, groups.rows, strict=True)
-        return concat(
-            [self._column(p).take(records[rows] - self.offsets[p]) for p, rows in parts], groups.places
-        )
+        picks = pick(self.offsets, records)
+        return gather(list(map(self._column, picks.parts.tolist())), picks.which, picks.within)
 
     def _column(self, number: int) -> Column:
         if number not in self._columns:

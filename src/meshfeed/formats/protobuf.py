@@ -8,8 +8,9 @@ from numpy.typing import DTypeLike
 
 from meshfeed.core.columns import offsets_of
 from meshfeed.core.intrinsics import below, count_ones, inlined, load_word, trailing_zeros
-from meshfeed.core.kernels import copy_runs, kernel
+from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs
 from meshfeed.formats.protocol import RowError
 
 VARINT, FIXED64, DELIMITED, FIXED32 = 0, 1, 2, 5

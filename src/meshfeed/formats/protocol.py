@@ -26,7 +26,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from meshfeed.core.columns import Column
+from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.source import Source
 from meshfeed.formats.compression import CODECS
@@ -58,11 +58,14 @@ class Format(ABC):
     suffixes: ClassVar[tuple[str, ...]]  # lower case, with the dot
     index_version: ClassVar[int] = 1  # raise it when `index` changes what it returns
     partitioned: ClassVar[bool] = False  # whether folder names such as `lang=en` are fields
+    # The index's array of the records' n + 1 byte boundaries. A format without one has its own `read`.
+    bounds: ClassVar[str] = ""
     maps_chunks: ClassVar[bool] = False  # whether `read_chunk` may return views of a mapped file
 
     # The user's `columns`, set before `index`, which must not depend on them. A format may skip the other
     # fields when it reads; the source drops any that remain.
     columns: tuple[str, ...] | None = field(default=None, init=False)
+    files_differ: bool = field(default=False, init=False)  # set by `prepare`, to have `align` called
 
     @classmethod
     def create(cls, options: Mapping[str, Any]) -> Self:
@@ -112,15 +115,24 @@ class Format(ABC):
 
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
         """Rows of an addressable file, in the order asked. `rows` is int64, not empty, and may repeat."""
-        raise NotImplementedError
+        starts, stops = index.take(self.bounds, np.concatenate([rows, rows + 1])).reshape(2, -1)
+        return file.read_runs(starts, stops - starts)
 
-    def bounds(self) -> str | None:
-        """The index's array of n + 1 byte boundaries, if all that `read` does is to return those bytes."""
-        return None
+    def read_range(self, file: File, index: Index, rows: np.ndarray) -> Column:
+        """`read`, for consecutive rows."""
+        if not self.bounds:
+            return self.read(file, index, rows)
+        # A copy is as quick as a map for rows in order, and keeps the process's memory flat.
+        offsets = index.array(self.bounds, int(rows[0]), int(rows[-1]) + 2)
+        return Bytes.from_offsets(file.read_array(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         """All the rows of one of the chunks that `index` lists."""
         raise NotImplementedError
+
+    def align(self, column: Column, index: Index) -> Column:
+        """What was read of one file, in a form that joins with that of the others."""
+        return column
 
     def decode(self, column: Column) -> Column:
         """Dict rows from what `read` or `read_chunk` gave. It may raise a `RowError`."""

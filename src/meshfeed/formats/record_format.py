@@ -70,7 +70,7 @@ class RecordFormat(Format):
             )
         except RowError as error:
             offsets = offsets_of(np.array([index.count for index in indexes]))
-            number = int(part_of(offsets, np.array(error.row)))
+            number = int(part_of(offsets, np.array([error.row]))[0])
             place = self.locate(files[number], indexes[number], int(error.row - offsets[number]))
             raise DataError(f"Cannot read {place}: {error.cause}") from None
         self.parse = parser.parse

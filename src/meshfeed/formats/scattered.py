@@ -11,29 +11,30 @@ from typing import Any
 
 import numpy as np
 
-from meshfeed.core.columns import Bytes, offsets_of
-from meshfeed.core.kernels import kernel
-from meshfeed.core.memory import allocate
+from meshfeed.core.columns import Bytes
+from meshfeed.core.groups import Picks
+from meshfeed.core.runs import follow_runs
 from meshfeed.formats.index import DamagedIndex, Index
-from meshfeed.formats.instructions import copy_memory
 from meshfeed.formats.storage import MAX_MAPS, File
 
-_FEWEST_FILES = 8  # in a block; fewer are as quick to read one by one
 _OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
+_FEWEST_FILES, _FEWEST_ROWS = 8, 64  # a block with fewer of both is as quick to read file by file
 _COPIED_BYTES = 32 << 20  # of all indexes. The rest stay mapped, and cost a look at their files each block.
 _SHORT_BYTES = 1 << 16  # an index that is not worth a map
+_NO_BYTES = Bytes.from_offsets(np.zeros(0, np.uint8), np.zeros(1))
 _stamp = operator.attrgetter("st_size", "st_mtime_ns")
 
 
 class ScatteredReader:
     """For formats whose index has an array, named `bounds`, of the n + 1 byte boundaries of n records."""
 
-    def __init__(self, files: Sequence[File], indexes: Sequence[Index], bounds: str | None) -> None:
+    def __init__(self, files: Sequence[File], indexes: Sequence[Index], bounds: str) -> None:
         self.files, self.indexes, self.bounds = files, indexes, bounds
-        self._usable = bounds is not None and len(files) <= MAX_MAPS and all(file.is_local for file in files)
+        self._usable = bool(bounds) and len(files) <= MAX_MAPS and all(file.is_local for file in files)
         count = len(files) if self._usable else 0
         self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # these keep the addresses valid
         self._data, self._tables, self._sizes = np.zeros((3, count), np.int64)
+        self._counts = np.array([index.count for index in indexes[:count]])
         self._room, self._mapped = _COPIED_BYTES, np.zeros(count, bool)
         self._index_paths, self._index_stamps = np.empty((2, count), object)
         self.stale = False  # once a mapped index has changed, so that touching it could end the process
@@ -43,9 +44,14 @@ class ScatteredReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return ScatteredReader, (self.files, self.indexes, self.bounds)
 
-    def read(self, numbers: np.ndarray, rows: np.ndarray) -> Bytes | None:
-        """Row `rows[i]` of file `numbers[i]`, or None to read file by file, which also reports any fault."""
-        if not self._usable or len(used := np.flatnonzero(np.bincount(numbers))) < _FEWEST_FILES:
+    def read(self, picks: Picks) -> Bytes | None:
+        """The rows picked from the files, or None to read file by file, which also reports any fault."""
+        used = picks.parts
+        if not self._usable:
+            return None
+        if len(used) < _FEWEST_FILES and (
+            len(picks.which) < _FEWEST_ROWS or self._counts[used].max() > _OPENED_ROWS
+        ):
             return None
         try:
             if not _unchanged(self._paths[used], self._stamps[used]):
@@ -58,15 +64,11 @@ class ScatteredReader:
         if not _unchanged(self._index_paths[mapped], self._index_stamps[mapped]):
             self.stale = True
             return None
-        pairs = np.empty((len(rows), 2), np.int64)
-        _gather(self._tables[numbers] + 8 * rows, np.full(len(rows), 16), pairs.ctypes.data)
-        starts, stops = pairs.T
-        if ((starts < 0) | (stops < starts) | (stops > self._sizes[numbers])).any():
+        tables = self._tables[used, None] * (0, 1, 1) + (0, 0, 8)  # each record stops where the next starts
+        starts, stops = follow_runs(tables, picks.which, picks.within, 1)
+        if ((starts < 0) | (stops < starts) | (stops > self._sizes[used][picks.which])).any():
             return None
-        offsets = offsets_of(lengths := stops - starts)
-        data = allocate((int(offsets[-1]),), np.uint8)
-        _gather(self._data[numbers] + starts, lengths, data.ctypes.data)
-        return Bytes(data, offsets[:-1], lengths)
+        return _NO_BYTES.fetched(self._data[used][picks.which] + starts, stops - starts)
 
     def _open(self, numbers: list[int]) -> bool:
         room = _OPENED_ROWS
@@ -75,7 +77,7 @@ class ScatteredReader:
             if room < 0 or index.chunks is not None:
                 return False
             room -= index.count
-            table = np.ascontiguousarray(index.array(self.bounds or ""))
+            table = np.ascontiguousarray(index.array(self.bounds))
             if index.stored and table.nbytes <= max(_SHORT_BYTES, self._room):
                 table, self._room = table.copy(), self._room - table.nbytes
             elif index.stored:
@@ -93,10 +95,3 @@ def _unchanged(paths: np.ndarray, stamps: np.ndarray) -> bool:
         return list(map(_stamp, map(os.stat, paths))) == stamps.tolist()
     except OSError:
         return False
-
-
-@kernel
-def _gather(addresses: np.ndarray, sizes: np.ndarray, target: int) -> None:
-    for i in range(len(addresses)):
-        copy_memory(target, addresses[i], sizes[i])
-        target += sizes[i]

@@ -7,6 +7,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -83,9 +84,9 @@ class File:
         if not self.is_local:
             return np.frombuffer(self.read(start, stop), np.uint8)
         data = allocate((stop - start,), np.uint8)
-        with self.open() as stream:
+        with suppress(FileNotFoundError), pa.OSFile(os.fsencode(self.url)) as stream:
             stream.seek(start)
-            stream.readinto(data)  # type: ignore[attr-defined]
+            stream.readinto(data)
         self.check_unchanged()
         return data
 
@@ -104,10 +105,6 @@ class File:
                 "It is truncated or corrupt."
             )
         if self.is_local:
-            first, last = int(starts.min()), int((starts + lengths).max())
-            if len(starts) > 16 and last - first <= 2 * lengths.sum():
-                # A copy is as quick as a map for rows in order, and keeps the process's memory flat.
-                return Bytes(self.read_array(first, last), starts - first, lengths)
             return Bytes(self.mapped(), starts, lengths)
         order = starts.argsort()
         begins, ends = starts[order], np.maximum.accumulate((starts + lengths)[order])

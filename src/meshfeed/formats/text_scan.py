@@ -10,10 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from meshfeed.core.columns import Bytes, Column, offsets_of
+from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError
-from meshfeed.core.kernels import copy_runs
-from meshfeed.core.memory import allocate
 from meshfeed.formats.compression import codec_of, pieces, read_start
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import Format
@@ -21,7 +19,6 @@ from meshfeed.formats.storage import File
 
 MAX_TEXT_RECORD_BYTES = 256 << 20
 _SCAN_BYTES = 4 << 20
-_PARSE_BYTES = 4 << 20
 _OTHER_CONTENTS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16 text. Save it as UTF-8",
     (b"\x1f\x8b",): "gzip data. End its name with .gz",
@@ -121,6 +118,7 @@ class TextFormat(Format):
     """
 
     partitioned = True
+    bounds = "starts"
 
     @abstractmethod
     def splitter(self, file: File) -> Splitter: ...
@@ -138,29 +136,6 @@ class TextFormat(Format):
         chunks = [(scan.count, scan.offset)] if codec_of(file.name) else None
         return Index(scan.count, meta=meta, arrays={"starts": starts}, chunks=chunks)
 
-    def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
-        starts, stops = index.take("starts", np.concatenate([rows, rows + 1])).reshape(2, -1)
-        return file.read_runs(starts, stops - starts)
-
-    def bounds(self) -> str | None:
-        return "starts"
-
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         starts = index.array("starts")
         return Bytes.from_offsets(read_start(file, codec_of(file.name), int(starts[-1])), starts)
-
-
-def as_lines(records: Bytes) -> Iterator[pa.Buffer]:
-    """The records in buffers of a few megabytes, with newlines between them, for Arrow to parse."""
-    offsets = offsets_of(records.lengths + 1)
-    cuts = np.unique(offsets.searchsorted([*range(0, offsets[-1], _PARSE_BYTES), offsets[-1]]))
-    for start, stop in itertools.pairwise(cuts.tolist()):
-        run, places = records.slice(start, stop), offsets[start : stop + 1] - offsets[start] + 1
-        text = run.values[run.starts[0] : run.starts[-1] + run.lengths[-1]]
-        # Arrow strips a U+FEFF from the start of a buffer, so a copy starts with a newline.
-        in_place = (run.starts - places[:-1] == run.starts[0] - 1).all() and text[0] != codecs.BOM_UTF8[0]
-        if not (in_place and (text[places[1:-1] - 2] == ord("\n")).all()):
-            text = allocate((int(places[-1]),), np.uint8)
-            copy_runs(run.values, run.starts, run.lengths, text, places[:-1])
-            text[places - 1] = ord("\n")
-        yield pa.py_buffer(text)

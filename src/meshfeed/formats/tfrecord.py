@@ -29,6 +29,7 @@ class TFRecord(RecordFormat):
 
     name = "tfrecord"
     suffixes = (".tfrecord", ".tfrecords", ".tfrec", ".tfr", "_tfrecord")
+    bounds = "offsets"
 
     @classmethod
     def matches(cls, name: str) -> bool:
@@ -50,13 +51,6 @@ class TFRecord(RecordFormat):
                 if (len(offsets) > count or offsets[-1] >= size) and offsets[-1] <= len(data):
                     break
         return Bytes.from_offsets(np.frombuffer(data, np.uint8), offsets)
-
-    def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
-        starts, stops = index.take("offsets", np.concatenate([rows, rows + 1])).reshape(2, -1)
-        return file.read_runs(starts, stops - starts)
-
-    def bounds(self) -> str | None:
-        return "offsets"
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         offsets, data = index.array("offsets"), read_whole(file, index.meta["codec"])

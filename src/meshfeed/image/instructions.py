@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_jitable, register_model
 
-from meshfeed.core.intrinsics import emit_prefetch, instruction
+from meshfeed.core.intrinsics import instruction
 
 # For functions that only kernels call. They compile faster than kernels do, and are cached with their caller.
 routine = register_jitable(error_model="numpy")
@@ -138,9 +138,3 @@ def store_byte_square(typing: Any, address: Any, stride: Any, values: Any) -> An
             _store(builder, place, builder.extract_element(rows, _INT(row)))
 
     return types.void(types.int64, types.int64, Lanes()), emit
-
-
-@instruction
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start loading a cache line. Any address will do."""
-    return types.void(types.int64), lambda _, b, __, args: emit_prefetch(b, _pointer(b, args[0], _BYTE))

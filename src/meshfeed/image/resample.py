@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from meshfeed.core.intrinsics import prefetch
 from meshfeed.core.kernels import kernel
 from meshfeed.image.instructions import (
     LANES,
@@ -18,7 +19,6 @@ from meshfeed.image.instructions import (
     lanes_of,
     load_bytes,
     load_float_square,
-    prefetch,
     routine,
     store_byte_square,
     store_floats,

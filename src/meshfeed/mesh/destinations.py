@@ -1,7 +1,7 @@
 """Where a dataset's batches go: whole to the caller, to one rank, or to devices."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +13,8 @@ from meshfeed.core.jobs import Ownership
 from meshfeed.core.spans import Cursor
 from meshfeed.core.stacking import map_leaves
 from meshfeed.core.step import Step
-from meshfeed.iterator import Delivery, open_pipeline
-from meshfeed.mesh.lockstep import Team
+from meshfeed.iterator import Delivery, open_pipeline, shifted
+from meshfeed.mesh.lockstep import Produce, Team
 from meshfeed.mesh.ownership import check_fixed_shapes, needs_votes, own_rows, repeated_work
 from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
 from meshfeed.mesh.samples import batch_shape, sample_batches, steps_from_bucket
@@ -29,12 +29,10 @@ class Whole:
     own: Ownership | None = None
     team: Team | None = None
     dispatcher: "Dispatcher | None" = None
+    produce: Produce | None = None
 
     def __init__(self, root: Step) -> None:
         self.root = root
-
-    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
-        return open_pipeline(driver, self.root, cursor)
 
     @cached_property
     def specs(self) -> list[Any]:
@@ -59,8 +57,8 @@ class ToRank(Whole):
         self._claim(self._ranks.layout, self._ranks.rows, talks=False)
         self._place = partial(self._ranks.place, whole=self.own is None)
 
-    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
-        for delivery in super().deliveries(driver, cursor):
+    def produce(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
+        for delivery in open_pipeline(driver, self.root, cursor):
             for number, batch in enumerate(delivery.items if self.own else ()):
                 # A rank stacks only its own rows, so it would not see that another's differ.
                 if (kinds := self._row_kinds(batch)) != self._expected_kinds:
@@ -110,22 +108,18 @@ class ToDevices(Whole):
             entry = summarize(dispatcher.shardings) | {"reading_hosts": _runs(dispatcher.reading_hosts)}
             self.team = Team(exchange, entry, describe, votes)
 
-    def deliveries(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
+    def produce(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
         """One batch at a time, so that only `prefetch` batches take up device memory."""
-        for delivery in super().deliveries(driver, cursor):
+        for delivery in open_pipeline(driver, self.root, cursor):
             if steps_from_bucket(self.root):
                 self._devices.expect(self.specs)
             for number, batch in enumerate(delivery.items):
-                cursor_at = partial(_shifted, delivery.cursor, number)
+                cursor_at = partial(shifted, delivery.cursor, number)
                 yield Delivery([self._devices.place(batch)], cursor_at, delivery.origin[number:])
 
     @cached_property
     def specs(self) -> list[Any]:
         return self._devices.expect(list(map(self._devices.spec_of, sample_batches(self.root, self.own))))
-
-
-def _shifted(cursor: Callable[[int], Cursor], by: int, item: int) -> Cursor:
-    return cursor(by + item)
 
 
 def _runs(hosts: list[int]) -> Any:

@@ -1,8 +1,8 @@
 """A loader's iterators: one that prefetches, and one that also keeps several hosts on the same step."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from itertools import islice
+from contextlib import ExitStack, closing
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from meshfeed.core.block import NO_RECORD, RECORD
@@ -12,7 +12,7 @@ from meshfeed.core.jobs import Ownership, Run
 from meshfeed.core.spans import Cursor
 from meshfeed.core.state import State, difference, merge_states
 from meshfeed.core.step import Step
-from meshfeed.iterator import DatasetIterator, Delivery
+from meshfeed.iterator import DatasetIterator, Delivery, open_blocks
 from meshfeed.workers.prefetch import Prefetcher
 
 if TYPE_CHECKING:
@@ -25,23 +25,28 @@ Produce = Callable[[Driver, Cursor], Iterator[Delivery]]
 
 
 class LoaderIterator(DatasetIterator):
+    """`produce` gives placed batches. Without it, they are whole."""
+
     def __init__(
         self,
         root: Step,
         own: Ownership | None,
         workers: Callable[[Run], Workers],
-        produce: Produce,
+        produce: Produce | None,
         prefetch: int,
     ) -> None:
         super().__init__(root, own, workers)
         self._make_deliveries, self._prefetch = produce, prefetch
 
     def _produce(self, driver: Driver, cursor: Cursor, cleanup: ExitStack) -> Iterator[Delivery]:
-        deliveries = self._make_deliveries(driver, cursor)
-        if self._prefetch:
-            deliveries = Prefetcher(deliveries, self._prefetch)
-            cleanup.callback(deliveries.close)
-        return deliveries
+        def ahead(items: Iterator[Any]) -> Iterator[Any]:
+            return (
+                cleanup.enter_context(closing(Prefetcher(items, self._prefetch))) if self._prefetch else items
+            )
+
+        if self._make_deliveries is None:
+            return chain.from_iterable(ahead(open_blocks(driver, self._root, cursor)))
+        return ahead(self._make_deliveries(driver, cursor))
 
 
 class Team(NamedTuple):

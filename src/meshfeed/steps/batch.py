@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from meshfeed.core.block import NO_RECORD, RECORD, Block, empty_block, join_blocks, new_block
-from meshfeed.core.columns import Column, Objects, offsets_of
+from meshfeed.core.columns import Column, Objects
 from meshfeed.core.driver import Ahead, Driver
 from meshfeed.core.errors import whole_number
 from meshfeed.core.hashing import combine, key_for
@@ -23,11 +23,12 @@ from meshfeed.core.spans import Cursor, Reader, Span
 from meshfeed.core.step import Step, first_row_of
 from meshfeed.core.views import ready_to_stack
 from meshfeed.steps.apply import split_chain
-from meshfeed.steps.batch_groups import FeedMerger, Group, Jobs, job_ranges
+from meshfeed.steps.batch_groups import FeedMerger, Group, Jobs, job_ranges, row_bounds
 from meshfeed.steps.collate import collate, split
 from meshfeed.steps.feeds import Deal, choose_feeds
 
 _KEY = key_for("batch")
+_ENDLESS = np.iinfo(np.int64).max
 
 
 class Batch(Step):
@@ -83,32 +84,25 @@ class Batch(Step):
         if self.drop and self.length is not None:
             ends = np.count_nonzero(request.positions == self.length - 1)
             request.work.count(self, "dropped_rows", int(ends) * self._remainder())
-        rows, valid = self.read_slots(request, deal, 0, len(request.positions) * deal.slots)
-        return self.cut(request, deal, rows, valid.reshape(len(request.positions), deal.slots))
+        valid = deal.filled(request.positions, self._limits(deal))
+        return self.cut(request, deal, self.read_slots(request, deal, 0, valid.size), valid)
 
     def _remainder(self) -> int:
         return int(self._feed_rows.sum()) - (self.length or 0) * math.prod(self.shape)
 
-    def read_slots(self, request: Request, deal: Deal, start: int, stop: int) -> tuple[Block, np.ndarray]:
-        """The rows for a range of the slots of the requested batches, and which slots have one."""
-        batches, feeds, positions, valid = self._locate(deal, request.positions, start, stop)
-        if not valid.all():
-            batches, feeds, positions = batches[valid], feeds[valid], positions[valid]
-        if not len(positions):
-            return empty_block(), valid
-        request = request.pick(batches, positions, deal.scope)
-        return self.parents[0].read(request._replace(shares=feeds) if deal.feeds > 1 else request), valid
+    def read_slots(self, request: Request, deal: Deal, start: int, stop: int) -> Block:
+        """The rows for a range of the slots of the requested batches."""
+        rows = deal.rows_for(request, self._limits(deal), start, stop)
+        return self.parents[0].read(rows) if len(rows.positions) else empty_block()
 
-    def _locate(self, deal: Deal, batches: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, ...]:
-        which, slots = np.divmod(np.arange(start, stop), max(1, deal.slots))
-        feeds, positions = deal.locate(batches[which], slots)
-        valid = np.ones(len(slots), bool) if self.endless else positions < self._feed_rows[feeds]
-        return which, feeds, positions, valid
+    def _limits(self, deal: Deal) -> np.ndarray:
+        """How many rows each of the deal's feeds has."""
+        return np.full(deal.feeds, _ENDLESS) if self.endless else self._feed_rows[: deal.feeds]
 
     def cut(self, request: Request, deal: Deal, rows: Block, valid: np.ndarray) -> Block:
         """The requested batches, from the rows of their valid slots."""
         since, work = time.perf_counter(), request.work
-        counts, masks = valid.sum(1), valid.reshape(len(valid), *deal.shape)
+        bounds, masks = row_bounds(valid, len(rows)), valid.reshape(len(valid), *deal.shape)
         try:
             first_row = partial(self._first_row, work.run, deal.scope)
             if self.stacks:
@@ -119,8 +113,8 @@ class Batch(Step):
             if len(rows):
                 work.blame(error, self, rows, None)
             raise
-        records, bounds = np.full(len(counts), NO_RECORD), offsets_of(counts)
-        records[counts > 0] = rows.origin[bounds[:-1][counts > 0], RECORD]
+        records, filled = np.full(len(valid), NO_RECORD), bounds[1:] > bounds[:-1]
+        records[filled] = rows.origin[bounds[:-1][filled], RECORD]
         keys = combine(combine(_KEY ^ request.scope.source, request.epochs), request.positions)
         keys = keys if request.shares is None else combine(keys, request.shares)
         batches = new_block(data, keys, records)
@@ -151,13 +145,11 @@ class Batch(Step):
         while self.length is None or first < self.length:
             count = max(1, pace.rows // max(1, deal.slots))
             count = count if self.length is None else min(count, self.length - first)
-            valid = np.ones(count * deal.slots, bool)
-            if not self.endless:
-                valid = self._locate(deal, np.arange(first, first + count), 0, len(valid))[-1]
-            group = Group(first, valid.reshape(count, deal.slots), partial(add, first + 1))
-            for start, stop in job_ranges(len(valid), pace, whole=count > 1):
+            valid = deal.filled(np.arange(first, first + count), self._limits(deal))
+            group = Group(first, valid, partial(add, first + 1))
+            for start, stop in job_ranges(valid.size, pace, whole=count > 1):
                 job = SlotJob(driver.run.numbers[self], scope, first, count, start, stop - start)
-                yield job, (group, stop == len(valid))
+                yield job, (group, stop == valid.size)
             first += count
         if self.drop and self.length is not None:
             driver.count(self, "dropped_rows", self._remainder())
@@ -181,7 +173,7 @@ class Batch(Step):
             rows, blocks = join_blocks(blocks), []
             if not (len(rows) or outcome.error or len(self._first_row(driver.run, scope))):
                 return  # the dataset has no row at all, so there is nothing to shape padding after
-            bounds = offsets_of(group.valid.sum(1))
+            bounds = row_bounds(group.valid, len(rows))
             if complete := int(bounds.searchsorted(len(rows), "right")) - 1:
                 cut = execute(driver.run, CutJob(self, scope, group, rows, bounds, complete))
                 driver.tally.absorb(cut.tally)
@@ -208,7 +200,7 @@ class SlotJob(Job):
         step: Batch = work.run.steps[self.step]
         request = self.scope.request(work, np.arange(self.first_batch, self.first_batch + self.batches))
         deal = Deal(step, step.feeds, self.scope, work.run.own)
-        rows, _ = step.read_slots(request, deal, self.first_slot + start, self.first_slot + stop)
+        rows = step.read_slots(request, deal, self.first_slot + start, self.first_slot + stop)
         return rows.with_data(ready_to_stack(rows.data))
 
 

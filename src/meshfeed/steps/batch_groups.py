@@ -37,6 +37,11 @@ def job_ranges(rows: int, pace: Pace, *, whole: bool) -> Iterator[tuple[int, int
     yield start, rows
 
 
+def row_bounds(valid: np.ndarray, rows: int) -> np.ndarray:
+    """The n + 1 boundaries of n batches among their rows, of which `rows` are at hand."""
+    return np.arange(len(valid) + 1) * valid.shape[1] if rows == valid.size else offsets_of(valid.sum(1))
+
+
 class RowsJob(BlockJob):
     """Rows of a stream, on their way into batches."""
 
@@ -95,7 +100,7 @@ class FeedMerger:
         if count <= each and not (self.chain and count == 1 and rows > self.pace.timely_rows):
             yield RowsJob(self.chain, blocks, order, rows), (group(0), True)
             return
-        joined, bounds = join_blocks(blocks, order), offsets_of(valid.sum(1)).tolist()
+        joined, bounds = join_blocks(blocks, order), row_bounds(valid, rows).tolist()
         for batch in range(0, count, each):
             part, tag = joined.slice(bounds[batch], bounds[min(count, batch + each)]), group(batch)
             for start, stop in job_ranges(len(part), self.pace, whole=count > 1):

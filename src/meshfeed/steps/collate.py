@@ -21,12 +21,12 @@ def collate(rows: Column, valid: np.ndarray, *, pad: bool, first_row: Callable[[
 
     `first_row` gives the shapes where a batch has no row to take them from.
     """
-    if valid.size and valid.all() and (dense := as_dense(ready_to_stack(rows))) is not None:
+    if 0 < valid.size == len(rows) and (dense := as_dense(ready_to_stack(rows))) is not None:
         batches = reshape_rows(dense, valid.shape)
         if not pad:
             return batches
         if isinstance(batches, Struct) and not batches.as_tuple and ROW_MASK not in batches.fields:
-            return Struct({**batches.fields, ROW_MASK: Dense(valid)})
+            return Struct({**batches.fields, ROW_MASK: Dense(np.ones(valid.shape, bool))})
     one_by_one = []
     for part, mask in split(rows, valid):
         one_by_one.append(finish(stack(part if len(part) else first_row()), mask, pad=pad))

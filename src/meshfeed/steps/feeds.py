@@ -6,8 +6,9 @@ import numpy as np
 
 from meshfeed.core.errors import whole_number
 from meshfeed.core.jobs import Ownership
+from meshfeed.core.kernels import kernel
 from meshfeed.core.node import Node
-from meshfeed.core.request import Scope
+from meshfeed.core.request import Request, Scope
 
 MOST_DEFAULT_FEEDS, LEAST_FEED_ROWS, MOST_WINDOW_BYTES = 16, 1000, 4 << 30
 
@@ -53,13 +54,23 @@ class Deal:
         if self.feeds > 1 and not batch.streamed_by:
             self.scope = self.scope.spreading(feeds=len(self.running), batch_rows=self.slots)
 
-    def locate(self, batches: np.ndarray, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The feed that fills each slot of each batch, and the position in that feed."""
-        if self.feeds == 1 and len(self.columns) == self.width:
-            return np.zeros_like(slots), batches * self.slots + slots
-        layers, columns = np.divmod(slots, len(self.columns))
-        feeds, within = np.divmod(self.columns[columns], self.per_feed)
-        return feeds, (batches * self.layers + layers) * self.per_feed + within
+    def rows_for(self, batches: Request, feed_rows: np.ndarray, start: int, stop: int) -> Request:
+        """The rows that fill a range of the slots of some batches, less those past their feed's end."""
+        inherited = np.zeros_like(batches.positions) if batches.shares is None else batches.shares
+        by_batch = np.array([batches.positions, batches.epochs, batches.orders, inherited])
+        positions, epochs, orders, shares = _fill(
+            by_batch, self.columns, self.layers, self.per_feed, feed_rows, start, stop
+        )
+        dealt = self.feeds > 1 or batches.shares is not None
+        return Request(batches.work, self.scope, positions, epochs, orders, shares if dealt else None)
+
+    def filled(self, batches: np.ndarray, feed_rows: np.ndarray) -> np.ndarray:
+        """Which slots of each batch have a row."""
+        if (batches.max() + 1) * self.layers * self.per_feed <= feed_rows.min():
+            return np.broadcast_to(True, (len(batches), self.slots))
+        feeds, within = np.divmod(self.columns, self.per_feed)
+        layers = batches[:, None, None] * self.layers + np.arange(self.layers)[:, None]
+        return (layers * self.per_feed + within < feed_rows[feeds]).reshape(len(batches), self.slots)
 
     def slots_by_feed(self, batches: int) -> np.ndarray:
         """For each running feed, the slot of each row that it gives to some batches, or -1 if not needed."""
@@ -67,3 +78,34 @@ class Deal:
         slots[:, self.columns] = np.arange(batches * self.slots).reshape(len(slots), -1)
         by_feed = slots.reshape(len(slots), self.feeds, self.per_feed).swapaxes(0, 1)
         return by_feed[list(self.running)].reshape(len(self.running), len(slots) * self.per_feed)
+
+
+@kernel
+def _fill(
+    batches: np.ndarray,
+    columns: np.ndarray,
+    layers: int,
+    per_feed: int,
+    feed_rows: np.ndarray,
+    start: int,
+    stop: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`batches` and the result both hold positions, epochs, orders and shares."""
+    rows, count, slot = np.empty((4, stop - start), np.int64), 0, start
+    while slot < stop:
+        layer, first = divmod(slot, len(columns))
+        batch, feed, last = (
+            layer // layers,
+            columns[first] // per_feed,
+            min(len(columns), first + stop - slot),
+        )
+        base = (batches[0, batch] * layers + layer % layers) * per_feed
+        for column in columns[first:last]:
+            while column >= (feed + 1) * per_feed:
+                feed += 1
+            position = base + column - feed * per_feed
+            rows[0, count], rows[1, count], rows[2, count] = position, batches[1, batch], batches[2, batch]
+            rows[3, count] = feed if len(feed_rows) > 1 else batches[3, batch]
+            count += position < feed_rows[feed]
+        slot += last - first
+    return rows[0, :count], rows[1, :count], rows[2, :count], rows[3, :count]

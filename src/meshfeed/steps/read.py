@@ -3,10 +3,9 @@
 import time
 from typing import Any
 
-from meshfeed.core.block import RECORD_BITS, Block, new_block
-from meshfeed.core.columns import Column, concat
-from meshfeed.core.groups import group_by, part_of
-from meshfeed.core.hashing import combine
+from meshfeed.core.block import RECORD, RECORD_BITS, Block, source_origins
+from meshfeed.core.columns import Column, gather
+from meshfeed.core.groups import pick
 from meshfeed.core.request import Request
 from meshfeed.core.source import Chunks, Source
 from meshfeed.core.step import Step
@@ -36,25 +35,21 @@ class Read(Step):
 
     def rows_at(self, request: Request) -> Block:
         since, records = time.perf_counter(), request.positions
-        numbered = records + (request.scope.source << RECORD_BITS)
-        request.work.begin(self, numbered)
+        origin = source_origins(request.epochs, request.scope.source, records)
+        request.work.begin(self, origin[:, RECORD])
         try:
             data = self._from_chunks(request) if self.chunked else self.source.read(records)
         except Exception as error:
             if len(records) == 1:
                 error.add_note(f"meshfeed: raised while reading {self.source.locate(int(records[0]))}.")
             raise
-        return request.work.made(self, new_block(data, combine(request.epochs, numbered), numbered), since)
+        return request.work.made(self, Block(data, origin), since)
 
     def _from_chunks(self, request: Request) -> Column:
         assert self.source.chunks is not None
-        offsets, records, scope = self.source.chunks.offsets, request.positions, request.scope
-        chunk_of = part_of(offsets, records)
-        groups, within = group_by(chunk_of), records - offsets[chunk_of]
-        wanted = list(map(len, groups.rows))
+        scope, picks = request.scope, pick(self.source.chunks.offsets, request.positions)
         chunks = request.work.run.chunks.fetch(
-            self.source, groups.parts, wanted, (scope.source, scope.feed), scope.spread
+            self.source, picks.parts.tolist(), picks.counts.tolist(), (scope.source, scope.feed), scope.spread
         )
-        return concat(
-            [c.take(within[rows]) for c, rows in zip(chunks, groups.rows, strict=True)], groups.places
-        )
+        self.source.check_chunks(picks.parts)
+        return gather(chunks, picks.which, picks.within)

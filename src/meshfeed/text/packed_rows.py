@@ -136,9 +136,8 @@ def _write_values(
         at = np.uint64(0)  # unsigned indices spare the test for negative ones, so the loops vectorise
         ahead = min(row + 1, len(starts) - 1)
         for piece in range(starts[ahead], stops[ahead]):  # shuffled documents miss every cache
-            source = numba.carray(pointer_like(stored, addresses[piece]), sizes[piece] * width)
-            for byte in range(0, min(source.nbytes, PREFETCH_BYTES), 64):
-                prefetch(source, byte, 0)
+            for byte in range(0, min(sizes[piece] * width * stored.itemsize, PREFETCH_BYTES), 64):
+                prefetch(addresses[piece] + byte)
         for piece in range(starts[row], stops[row]):
             size = np.uint64(sizes[piece] * width)
             source = numba.carray(pointer_like(stored, addresses[piece]), sizes[piece] * width)

@@ -9,8 +9,8 @@ from meshfeed.core.arrow import Arrow
 from meshfeed.core.block import Block
 from meshfeed.core.columns import Bytes, Column, Dense, Ragged, Struct
 from meshfeed.core.errors import DataError, one_of, whole_number
-from meshfeed.core.kernels import copy_runs
 from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs
 from meshfeed.core.stacking import holds_numbers
 from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_fields, as_ragged, field_of, tighten

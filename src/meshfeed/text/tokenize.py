@@ -9,8 +9,8 @@ import pyarrow as pa
 from meshfeed.core.block import Block
 from meshfeed.core.columns import Bytes, Column, Objects, Ragged, Struct, Text, offsets_of
 from meshfeed.core.errors import DataError, whole_number
-from meshfeed.core.kernels import copy_runs
 from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs
 from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_bytes, as_fields, field_of, show
 from meshfeed.text.tokenizers.load import Loaded, load

@@ -9,9 +9,10 @@ import threading
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
-from meshfeed.core.intrinsics import copy_64, count_ones, inlined, prefetch, trailing_zeros
-from meshfeed.core.kernels import copy_runs, kernel
+from meshfeed.core.intrinsics import address_of, copy_64, count_ones, inlined, prefetch, trailing_zeros
+from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
+from meshfeed.core.runs import copy_runs
 from meshfeed.text.tokenizers.base import Engine
 from meshfeed.text.tokenizers.cuts import word_starts
 from meshfeed.text.tokenizers.intrinsics import (
@@ -125,6 +126,11 @@ def same_word(text: np.ndarray, start: int, other: np.ndarray, place: int, lengt
 
 
 @inlined
+def _prefetch_slot(slots: np.ndarray, bits: int) -> None:
+    prefetch(address_of(slots) + (bits & (8 * len(slots) - 8)))
+
+
+@inlined
 def _find(slots: np.ndarray, bits: int, length: int) -> tuple[int, int, int]:
     """A word's tag, and the place and contents of the first slot that is empty or has that tag."""
     tag, last = (bits >> HASH_SHIFT << 8) | (length & 255), 8 * len(slots) - 8
@@ -175,12 +181,12 @@ def _look_up(
 
         for i in range(count):
             found[i] = hash_word(text, cuts[i], cuts[i + 1] - cuts[i])
-            prefetch(slots, found[i] & (8 * len(slots) - 8), 0)
+            _prefetch_slot(slots, found[i])
         for i in range(count):
             found[i] = _find(slots, found[i], cuts[i + 1] - cuts[i])[2]
             record = 4 * (found[i] & ((1 << COUNT_SHIFT) - 1))
-            prefetch(records, record, 0)
-            prefetch(records, record + 39, 0)
+            prefetch(address_of(records) + record)
+            prefetch(address_of(records) + record + 39)
         for i in range(count):
             start, length, slot = cuts[i], cuts[i + 1] - cuts[i], found[i]
             while load(bounds, 8 * row, 0) == start:
@@ -188,7 +194,7 @@ def _look_up(
                 row += 1
             record = 4 * (slot & ((1 << COUNT_SHIFT) - 1))
             if slot != 0 and length <= LONGEST_WORD and same_word(text, start, records, record, length):
-                source = np.int64(records.ctypes.data) + record + ((length + 3) & -4)
+                source = address_of(records) + record + ((length + 3) & -4)
                 number = (slot >> COUNT_SHIFT) & ((1 << (TAG_SHIFT - COUNT_SHIFT)) - 1)
                 copy_64(ids, 4 * written, source)
                 for done in range(16, number, 16):
@@ -225,7 +231,7 @@ def _splice(
         is_last = gap == len(gaps)
         stop = len(known) if is_last else gaps[gap, PLACE]
         for at in range(done, stop, 16):
-            copy_64(out, 4 * (at + added), np.int64(known.ctypes.data) + 4 * at)
+            copy_64(out, 4 * (at + added), address_of(known) + 4 * at)
         while row < (len(offsets) if is_last else gaps[gap, ROW] + 1):
             offsets[row] += before + added
             row += 1
@@ -273,7 +279,7 @@ def _insert(
     """Add words to the table. False if it is full."""
     for word in range(len(starts)):
         if word + 8 < len(starts):
-            prefetch(slots, hash_word(text, starts[word + 8], lengths[word + 8]) & (8 * len(slots) - 8), 0)
+            _prefetch_slot(slots, hash_word(text, starts[word + 8], lengths[word + 8]))
         start, length, count = starts[word], lengths[word], counts[word]
         if skipped[word] or length > LONGEST_WORD or count > MOST_IDS_A_BYTE * length:
             continue
