@@ -4,13 +4,14 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from record_writers import example, write_array_record
+from record_writers import example, put, write_array_record
 from store_servers import FileServer
 
 import meshfeed as mf
@@ -140,6 +141,22 @@ def test_no_data_file_is_skipped_unnoticed(tmp_path):
     assert len(mf.read([tmp_path / "a.txt", tmp_path / "notice.txt"])) == 2
     with pytest.raises(mf.DataError, match=r"b\.txt\.xz is compressed"):
         mf.read(tmp_path)
+
+
+@pytest.mark.parametrize("pattern", ["**/*.txt", "**/**/*.txt", "**/", "**/*", "*.txt"])
+def test_a_glob_reads_each_file_once(tmp_path, pattern):
+    names = ["a.txt", "table.txt/part-0.txt", "table.txt/part-1.txt"]  # Spark names folders like files
+    for name in names:
+        put(tmp_path / name, name.encode())
+    assert [row["text"] for row in mf.read(f"{tmp_path}/{pattern}")] == names
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_names_that_differ_in_bytes_that_are_not_utf8_have_their_own_indexes(tmp_path):
+    paths = [put(tmp_path / "caf\udce8.txt", b"a\nbcd\n"), put(tmp_path / "caf\udce9.txt", b"a\nb\nc\n")]
+    for path in paths:
+        os.utime(path, (1, 1))
+    assert [len(mf.read(path)) for path in paths] == [2, 3]
 
 
 @pytest.mark.parametrize(

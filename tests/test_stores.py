@@ -5,12 +5,16 @@ import json
 import logging
 import os
 import pickle
+import threading
 import traceback
+from urllib.parse import urlsplit
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from fsspec.implementations.local import LocalFileSystem
 from store_servers import FileServer
 
 import meshfeed as mf
@@ -68,7 +72,6 @@ def server():
 
 @pytest.fixture(scope="module")
 def s3():
-    import fsspec
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -206,6 +209,19 @@ def test_explicit_paths_list_nothing_and_a_warm_index_opens_nothing(server):
     assert sorted(server.requests) == [f"/storage/v1/b/bucket/o/parquet%2F{n}.parquet" for n in range(3)]
 
 
+def test_files_are_looked_up_at_once(server):
+    server.files |= {f"{n}.txt": b"line\n" for n in range(33)}
+    together = threading.Barrier(32, timeout=60)
+
+    def wait_for_the_others(request):
+        if 1 <= request <= 32:  # the first look-up goes alone
+            together.wait()
+
+    server.faults = map(wait_for_the_others, itertools.count())
+    assert len(mf.read(f"{server.url}/web/{{0..32}}.txt")) == 33
+    assert not together.broken
+
+
 @pytest.mark.parametrize("protocol", ["s3", "gs"])
 def test_a_store_that_denies_access_fails_at_once(server, protocol):
     options = {"s3": {"key": "dummy", "secret": "hunter2"}, "gs": {"token": "anon", "project": "none"}}
@@ -215,3 +231,37 @@ def test_a_store_that_denies_access_fails_at_once(server, protocol):
             f"{protocol}://bucket/csv/0.csv", storage_options=options[protocol] | {"endpoint_url": server.url}
         )
     assert len(server.requests) == 1
+
+
+def test_an_empty_file_in_a_stored_folder_has_no_rows(bucket):
+    root, options, put = bucket
+    put("gaps/0.txt", b"")
+    put("gaps/1.txt", b"one\n")
+    assert list(mf.read(f"{root}/gaps", storage_options=options)) == [{"text": "one"}]
+
+
+def test_a_failed_handshake_is_named_as_such(server):
+    with pytest.raises(ConnectionError, match=r"0\.csv: .*\[SSL"):
+        mf.read(server.url.replace("http:", "https:") + "/web/csv/0.csv")
+
+
+def test_other_file_systems_reach_the_host_in_the_url(tmp_path):
+    class Cluster(LocalFileSystem):
+        """As with HDFS, the host is an argument of the client, and has a default."""
+
+        def __init__(self, host="default", **options):
+            super().__init__(**options)
+            self.folder = tmp_path / host
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": urlsplit(url).hostname}
+
+        def _strip_protocol(self, url):
+            return f"{self.folder}{urlsplit(url).path}" if "://" in url else url
+
+    fsspec.register_implementation("cluster", Cluster, clobber=True)
+    for host in "default", "east", "west":
+        (tmp_path / host).mkdir()
+        (tmp_path / host / "a.txt").write_text(host)
+    assert list(mf.read("cluster://{east,west}/a.txt")) == [{"text": "east"}, {"text": "west"}]

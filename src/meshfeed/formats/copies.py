@@ -10,7 +10,7 @@ from pathlib import Path
 
 from meshfeed.core.hashing import digest
 from meshfeed.formats.compression import pieces
-from meshfeed.formats.index import cache_folder
+from meshfeed.formats.index import cache_folder, write_atomically
 from meshfeed.formats.storage import File
 
 KEPT_SECONDS = 7 * 24 * 3600
@@ -28,25 +28,15 @@ def local_path(file: File) -> str:
         try:
             os.utime(path)  # marks it as in use
         except FileNotFoundError:
-            _copy(file, path)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _make_room(file, path.parent)
+            write_atomically(path, pieces(file, None, 64 << 20))
     return str(path)
 
 
 @functools.cache
 def _copy_lock(file: File) -> threading.Lock:
     return threading.Lock()
-
-
-def _copy(file: File, path: Path) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _make_room(file, path.parent)
-    scratch = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
-    try:
-        with scratch.open("xb") as stream:
-            stream.writelines(pieces(file, None, 64 << 20))
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def _make_room(file: File, folder: Path) -> None:

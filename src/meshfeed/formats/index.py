@@ -7,7 +7,7 @@ import logging
 import os
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ _PAGE_WORDS = 128  # arrays are checked a page at a time as they are used, so op
 _WEIGHTS = np.arange(1, 2 * _PAGE_WORDS, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
 
 logger = logging.getLogger("meshfeed")
+_damaged: set[object] = set()  # the `stored` of such entries, which a read-only folder would offer again
 
 
 class DamagedIndex(Exception):
@@ -66,7 +67,7 @@ class _StoredIndex(Index):
     def __init__(self, path: str, status: os.stat_result, start: int, header: dict[str, Any]) -> None:
         super().__init__(header["count"], meta=header["meta"], chunks=header["chunks"])
         self._path, self._start = path, start
-        self.stored = path, (status.st_size, status.st_mtime_ns)
+        self.stored = path, _stamp(status)
         self._places: dict[str, list[int]] = header["places"]  # first word and length
         self._pages: int = header["pages"]
         self._checked: np.ndarray | None = None
@@ -82,26 +83,34 @@ class _StoredIndex(Index):
 
     def _words(self, pages: np.ndarray) -> np.ndarray:
         """All the words, once those of `pages` are known to be sound."""
+        size, time = self._check_unchanged()
         try:
-            status = os.stat(self._path)
-            if (self._path, (status.st_size, status.st_mtime_ns)) != self.stored:
-                raise DamagedIndex
-            words = map_file(self._path, str(status.st_mtime_ns), status.st_size)[self._start :].view("<i8")
+            words = map_file(self._path, str(time), size)[self._start :].view("<i8")
         except OSError:
-            raise DamagedIndex from None
+            self._check_unchanged()
+            raise  # a new entry could not be mapped either
         if self._checked is None:
             self._checked = np.zeros(self._pages, bool)
         if len(pages := pages[~self._checked[pages]]):
             pages, end = pages[np.diff(pages, prepend=-1) != 0], self._pages * _PAGE_WORDS
             if (_checksums(words[:end].reshape(-1, _PAGE_WORDS)[pages]) != words[end:][pages]).any():
-                with contextlib.suppress(OSError):
-                    os.unlink(self._path)
+                _damaged.add(self.stored)
                 raise DamagedIndex
             self._checked[pages] = True
         return words
 
+    def _check_unchanged(self) -> tuple[int, int]:
+        with contextlib.suppress(OSError):
+            if (self._path, stamp := _stamp(os.stat(self._path))) == self.stored:
+                return stamp
+        raise DamagedIndex
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_checked": None}
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def _pages_for(words: int) -> int:
@@ -117,6 +126,17 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MESHFEED_CACHE") or platformdirs.user_cache_dir("meshfeed")).expanduser()
 
 
+def write_atomically(path: Path, pieces: Iterable[Any]) -> None:
+    """Readers see the old file or the whole new one, however many processes write it at once."""
+    scratch = path.with_suffix(f".{os.urandom(8).hex()}.tmp")
+    try:
+        with scratch.open("xb") as stream:
+            stream.writelines(pieces)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
 class IndexCache:
     """A folder with one entry for each `subject`, which is valid while its `version` stays the same."""
 
@@ -125,7 +145,8 @@ class IndexCache:
         self._warned = False
 
     def _path(self, subject: str) -> str:
-        return f"{self.folder}/{hashlib.sha256(subject.encode(errors='replace')).hexdigest()[:32]}.index"
+        name = hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()[:32]
+        return f"{self.folder}/{name}.index"
 
     def load(self, subject: str, version: str) -> Index | None:
         """The entry, or None if it is missing, stale or damaged."""
@@ -137,7 +158,7 @@ class IndexCache:
                 text = stream.read(min(length, status.st_size))
         except (OSError, struct.error):
             return None
-        if magic != _MAGIC or zlib.crc32(text) != checksum:
+        if magic != _MAGIC or zlib.crc32(text) != checksum or (path, _stamp(status)) in _damaged:
             return None
         header, start = json.loads(text), _PREFIX.size + length
         if header["version"] != version or status.st_size != start + 8 * header["pages"] * (_PAGE_WORDS + 1):
@@ -145,14 +166,10 @@ class IndexCache:
         return _StoredIndex(path, status, start, header)
 
     def store(self, subject: str, version: str, index: Index) -> Index:
-        """Save an index and return its mapped form. Of several writers, each leaves a whole entry."""
-        scratch = None
+        """Save an index and return its mapped form."""
         try:
             os.makedirs(self.folder, exist_ok=True)
-            scratch = f"{self._path(subject)}.{os.urandom(8).hex()}.tmp"
-            with open(scratch, "xb") as stream:
-                stream.writelines(_serialise(version, index))
-            os.replace(scratch, self._path(subject))
+            write_atomically(Path(self._path(subject)), _serialise(version, index))
         except OSError as error:
             if not self._warned:
                 self._warned = True
@@ -163,9 +180,6 @@ class IndexCache:
                     error.strerror,
                 )
             return index
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(scratch or "")
         return self.load(subject, version) or index
 
 

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from fsspec.utils import glob_translate
@@ -116,10 +117,19 @@ def _glob(pattern: str, options: StorageOptions) -> list[File | str]:
         files = list_files(folder, options, depth=None if "**" in rest else rest.count("/") + 1)
         entries = [file for file in files if matches(file.url[len(folder) + 1 :])]
     else:
-        paths = sorted(glob.glob(f"{glob.escape(folder)}/{rest}", recursive=True))
+        paths = sorted(set(glob.glob(f"{glob.escape(folder)}/{rest}", recursive=True)))
         entries = [_find_file_or_folder(path, options) for path in paths]
         if rest.endswith(("**", "**/*")):  # the files in these folders are matches themselves
             entries = [entry for entry in entries if isinstance(entry, File)]
+        elif "**" in rest:
+            entries = _outermost(entries)
     if not entries:
         raise FileNotFoundError(f"No file matches {public(pattern)}.")
     return [e for e in entries if not (isinstance(e, File) and SIDE_FILE.fullmatch(e.name))] or entries
+
+
+def _outermost(entries: list[File | str]) -> list[File | str]:
+    """A folder is read at every depth, so a match inside another, as Spark names them, would count twice."""
+    if not (folders := {Path(entry) for entry in entries if isinstance(entry, str)}):
+        return entries
+    return [entry for entry in entries if folders.isdisjoint(Path(str(entry)).parents)]

@@ -7,6 +7,8 @@ import logging
 import os
 import random
 import re
+import socket
+import ssl
 import time
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +29,7 @@ _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), 
 _FLAT_LISTINGS = ("s3", "gs:", "gcs:", "hf:")  # these list all depths in one series of requests
 _VERSION_KEYS = ("ETag", "generation", "etag", "mtime", "LastModified", "last_modified", "created")
 _PASSING_STATUSES = (408, 429)  # and all from 500
+_PAST_THE_END = 416  # as byte 0 of an empty file is
 _USER = re.compile(r"(?<=://)([^/?]*@|[^/:@?\[]*:(?!\d*(/|$))[^@]*@)")  # a secret key may hold a slash
 _QUERY = re.compile(r"\?[\w-]+=.*")  # any other `?` is a glob's
 
@@ -97,8 +100,10 @@ def _translate(url: str, error: Exception) -> OSError:
             "them in `storage_options`."
         )
     cause = f"HTTP status {status}" if status else kind
-    if getattr(error, "errno", None):
-        cause += f", {os.strerror(abs(error.errno))}"  # type: ignore[attr-defined]
+    if isinstance(inner := getattr(error, "os_error", error), socket.gaierror | ssl.SSLError):
+        cause += f", {inner.strerror}"  # their numbers are not the system's
+    elif number := getattr(error, "errno", None):
+        cause += f", {os.strerror(number)}"
     lasting = isinstance(error, TypeError | ValueError | NotImplementedError) or "Certificate" in kind
     if status not in _PASSING_STATUSES and status < 500 and (lasting or status >= 400):
         return OSError(f"Cannot read {public(url)}: {cause}. Check the URL and `storage_options`.")
@@ -108,14 +113,15 @@ def _translate(url: str, error: Exception) -> OSError:
 class Store:
     """Any file system of fsspec. Its reads do not say which version they saw, so a look-up follows them."""
 
-    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
-        if protocol in _EXTRAS:
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        if (protocol := root.partition("://")[0]) in _EXTRAS:
             module, extra = _EXTRAS[protocol]
             import_extra(module, extra=extra, purpose=f"Reading {protocol}:// URLs")
         if protocol in ("s3", "s3a"):
             tuning = {"max_pool_connections": CONCURRENT_LOOKUPS, "read_timeout": STALL_SECONDS}
             options = {**options, "config_kwargs": tuning | options.get("config_kwargs", {})}
-        self.system = fsspec.filesystem(protocol, **{"use_listings_cache": False, **options})
+        named = fsspec.get_filesystem_class(protocol)._get_kwargs_from_urls(root)  # such as HDFS's host
+        self.system = fsspec.filesystem(protocol, **{"use_listings_cache": False, **named, **options})
 
     def describe(self, url: str) -> tuple[int, str]:
         """A file's size and version."""
@@ -183,8 +189,8 @@ class Store:
 class GoogleStore(Store):
     """Cloud Storage. Reads name their generation, and look-ups avoid the listing that gcsfs adds to each."""
 
-    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
-        super().__init__(protocol, {"requests_timeout": 3 * STALL_SECONDS, **options})
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
+        super().__init__(root, {"requests_timeout": 3 * STALL_SECONDS, **options})
 
     def describe(self, url: str) -> tuple[int, str]:
         bucket, _, key = url.partition("://")[2].partition("/")
@@ -205,7 +211,7 @@ class GoogleStore(Store):
 class WebStore(Store):
     """HTTP and HTTPS. Each answer shows the version that it comes from."""
 
-    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         import aiohttp
 
         proxied = bool(urllib.request.getproxies())  # looking for a proxy doubles the cost of a request
@@ -233,6 +239,8 @@ class WebStore(Store):
             """Refuse an answer before its body, which may be the whole file, is read."""
             answers.append(response)
             status, length = response.status, response.content_length
+            if status == _PAST_THE_END:  # fsspec raises later, once the response knows its redirects
+                return
             if status >= 400:
                 response.release()
                 raise _Status(status, response.headers.get("Retry-After", ""))
@@ -244,10 +252,10 @@ class WebStore(Store):
 
         try:
             data = self.web.cat_file(self._address(url), start=start, end=stop, raise_for_status=inspect)
-        except _Status as answer:
-            if answer.status != 416:
+        except Exception as error:
+            if getattr(error, "status", None) != _PAST_THE_END:
                 raise
-            return b"", 0, ""  # the range lies past the end, as byte 0 of an empty file does
+            data = b""
         headers = answers[0].headers
         tags = [step.headers.get("X-Linked-ETag") for step in (*answers[0].history, answers[0])]  # the Hub's
         version = next(filter(None, [*tags, headers.get("ETag"), headers.get("Last-Modified")]), "")
@@ -273,11 +281,11 @@ class WebStore(Store):
 class HubStore(WebStore):
     """The Hugging Face Hub: listed through its API, which has tight rate limits, and read as a website."""
 
-    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, root: str, options: Mapping[str, Any]) -> None:
         from huggingface_hub import HfFileSystem
         from huggingface_hub.utils import build_hf_headers
 
-        super().__init__(protocol, {"headers": build_hf_headers(token=options.get("token"))})
+        super().__init__(root, {"headers": build_hf_headers(token=options.get("token"))})
         self.system = HfFileSystem(**options)
 
     def _address(self, url: str) -> Any:
@@ -314,9 +322,12 @@ _stores: dict[tuple[int, str, str], Store] = {}
 
 def store_for(url: str, options: Mapping[str, Any] | None) -> Store:
     """This process's client for a URL."""
-    protocol = url.partition("://")[0]
-    key = os.getpid(), protocol, json.dumps(options, default=repr)
+    protocol, _, rest = url.partition("://")
+    host = (
+        "" if protocol in _KINDS or protocol in _EXTRAS else rest.partition("/")[0]
+    )  # one client reaches all
+    root = f"{protocol}://{host}"
+    key = os.getpid(), root, json.dumps(options, default=repr)
     if key not in _stores:
-        kind = _KINDS.get(protocol, Store)
-        _stores.setdefault(key, kind(protocol, options or {}))
+        _stores.setdefault(key, _KINDS.get(protocol, Store)(root, options or {}))
     return _stores[key]
