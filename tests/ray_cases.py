@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from ray_cluster import start_cluster
+from watching import eventually, gone, same
 
 import meshfeed as mf
 
@@ -31,24 +31,6 @@ def case(function):
 
 def on_ray(dataset, count=2, sharding=None):
     return iter(mf.Loader(dataset, sharding, workers="ray", num_workers=count))
-
-
-def same(ours, theirs):
-    np.testing.assert_equal(list(ours), list(theirs))
-
-
-def eventually(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return condition()
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def packed_parquet(folder):

@@ -10,16 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from watching import same
 
 import meshfeed as mf
 
 
 def on_processes(dataset, count=1):
     return iter(mf.Loader(dataset, workers="processes", num_workers=count))
-
-
-def same(ours, theirs):
-    np.testing.assert_equal(list(ours), list(theirs))
 
 
 @pytest.fixture(scope="module")

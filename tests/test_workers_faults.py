@@ -15,6 +15,7 @@ import loky
 import numpy as np
 import psutil
 import pytest
+from watching import eventually, gone
 
 import meshfeed as mf
 
@@ -25,20 +26,6 @@ def workers_of(pid):
         with suppress(psutil.Error):
             found += [child] * ("meshfeed-worker" in child.cmdline())
     return found
-
-
-def running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def eventually(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 def test_killed_workers_change_no_batch(caplog, monkeypatch):
@@ -190,7 +177,7 @@ def test_nothing_outlives_the_trainer(workers, ending, tmp_path):
                 os.killpg(trainer.pid, signal.SIGINT)
             else:
                 trainer.send_signal(getattr(signal, ending))
-            assert eventually(lambda: not any(map(running, family)), 5)
+            assert eventually(lambda: all(gone(member.pid) for member in family), 5)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(trainer.pid, signal.SIGKILL)

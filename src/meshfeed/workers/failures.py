@@ -4,7 +4,7 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from meshfeed.workers.pickling import Codec
+from meshfeed.workers.pickling import Codec, Parts
 
 
 class WorkerTraceback(Exception):
@@ -33,6 +33,19 @@ class Failure(NamedTuple):
         vars(error).update(self.attributes)
         error.__cause__ = WorkerTraceback(f"\n{self.trace}")
         return error
+
+
+def dump_failure(error: BaseException, codec: Codec | None = None) -> Parts:
+    """The reply that stands for an error. A worker that could not load the pipeline has no `codec`."""
+    codec = codec or Codec([])
+    return codec.dumps(capture(error, codec))
+
+
+def unless_failure(reply: Any) -> Any:
+    """An unpickled reply, or else the error that it stands for, raised."""
+    if isinstance(reply, Failure):
+        raise reply.rebuild()
+    return reply
 
 
 def capture(error: BaseException, codec: Codec) -> Failure:

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from meshfeed.workers.failures import capture
-from meshfeed.workers.pickling import Codec, Parts, load_pipeline
+from meshfeed.workers.failures import dump_failure
+from meshfeed.workers.pickling import Parts, load_pipeline
 from meshfeed.workers.remote import answer, borrow_chunks
 from meshfeed.workers.watch import NAMED_RECORDS, Position
 from meshfeed.workers.wire import map_stored, receive, send
@@ -65,7 +65,7 @@ def _serve(link: socket.socket) -> None:
     try:
         run, codec = load_pipeline(map_stored(descriptors[0]))
     except BaseException as error:
-        send(link, REPLY, Codec([]).dumps(capture(error, Codec([]))))
+        send(link, REPLY, dump_failure(error))
         return
     run.on_begin = Board(descriptors[1]).write
     borrow_chunks(run, codec, ask)

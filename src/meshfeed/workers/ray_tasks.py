@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from meshfeed.core.jobs import Job, Run
 from meshfeed.core.memory import allocate
-from meshfeed.workers.failures import capture
+from meshfeed.workers.failures import dump_failure
 from meshfeed.workers.pickling import Codec, Parts, dump_pipeline, load_pipeline
 from meshfeed.workers.pool import Pool
 from meshfeed.workers.remote import (
@@ -106,7 +106,7 @@ def _compute(of: _Pass, ticket: tuple[int, int], searching: bool, message: Parts
         try:
             _pipelines[of.name] = _load(of.pipeline)
         except Exception as error:
-            return Codec([]).dumps(capture(error, Codec([])))
+            return dump_failure(error)
         if len(_pipelines) > KEPT_PIPELINES:
             _pipelines.popitem(last=False)
     _pipelines.move_to_end(of.name)

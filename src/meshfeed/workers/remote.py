@@ -12,7 +12,7 @@ from meshfeed.core.jobs import Job, Outcome, Run, Work, execute
 from meshfeed.core.request import Request
 from meshfeed.core.step import BlockJob
 from meshfeed.steps.read import Read
-from meshfeed.workers.failures import Failure, capture
+from meshfeed.workers.failures import capture, dump_failure, unless_failure
 from meshfeed.workers.pickling import Codec, Parts
 from meshfeed.workers.pool import Worker
 from meshfeed.workers.watch import Position, logger
@@ -72,11 +72,7 @@ class RemoteWorker(Worker):
     def perform(self, job: Job) -> Outcome:
         if isinstance(job, BlockJob) and not job.chain:  # only a copy, which costs less than sending it
             return execute(self.run, job)
-        reply = self._insist(job)
-        if isinstance(reply, Failure):
-            raise reply.rebuild()
-        assert isinstance(reply, tuple)
-        outcome, failure = reply
+        outcome, failure = unless_failure(self._insist(job))
         outcome.error = failure and failure.rebuild()
         outcome.cpu_seconds /= self._longer  # `Pace` sizes the next jobs by these two
         outcome.peak_bytes = int(outcome.peak_bytes / self._larger)
@@ -117,7 +113,7 @@ def answer(run: Run, codec: Codec, message: Parts) -> Parts:
     except SystemExit:  # how Ray ends a worker on SIGTERM: a death to retry, and no reason to end training
         raise
     except BaseException as error:
-        return codec.dumps(capture(error, codec))
+        return dump_failure(error, codec)
 
 
 def borrow_chunks(run: Run, codec: Codec, ask: Callable[[Parts], Parts]) -> None:
@@ -131,9 +127,7 @@ def borrow_chunks(run: Run, codec: Codec, ask: Callable[[Parts], Parts]) -> None
         since, work = time.perf_counter(), request.work
         work.begin(step, request.positions + (request.scope.source << RECORD_BITS))
         reply = codec.loads(ask(codec.dumps((run.numbers[step], request[1:]))))
-        if isinstance(reply, Failure):
-            raise reply.rebuild()
-        return work.made(step, reply, since)
+        return work.made(step, unless_failure(reply), since)
 
     for step in run.steps:
         if isinstance(step, Read) and step.chunked:
@@ -145,4 +139,4 @@ def lend_rows(run: Run, codec: Codec, message: Parts) -> Parts:
     try:
         return codec.dumps(run.steps[number].rows_at(Request(Work(run), *request)))
     except Exception as error:
-        return codec.dumps(capture(error, codec))
+        return dump_failure(error, codec)
