@@ -4,6 +4,7 @@ import gzip
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -77,3 +78,13 @@ def test_a_damaged_index_in_a_read_only_folder_is_passed_over(tmp_path):
     [entry] = (tmp_path / "index").iterdir()
     entry.write_bytes(entry.read_bytes()[:-8] + bytes(8))
     assert run_after(read_only("index"), EVERY_FILE, tmp_path).splitlines()[1:] == ["a.txt 2000"]
+
+
+@pytest.mark.xfail(reason="Numba finds no folder for its cache, and raises", strict=True)
+def test_the_package_and_the_home_folder_may_be_read_only(tmp_path):
+    (tmp_path / "package").symlink_to(Path(mf.__file__).parent)
+    (tmp_path / "home").mkdir()
+    homeless = 'unset NUMBA_CACHE_DIR XDG_CACHE_HOME && export HOME="$PWD/home"'
+    program = "import meshfeed as mf; print(sorted(mf.range(3).shuffle()))"
+    mounts = f"{read_only('package')} && {read_only('home')} && {homeless}"
+    assert run_after(mounts, program, tmp_path) == "[0, 1, 2]\n"
