@@ -5,6 +5,9 @@ import json
 import logging
 import os
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 import traceback
 from urllib.parse import urlsplit
@@ -16,6 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from store_servers import FileServer
+from watching import eventually
 
 import meshfeed as mf
 from meshfeed.formats import stores
@@ -114,6 +118,18 @@ def test_faults_do_not_change_the_rows_or_their_order(server, tmp_path, suffix):
 def test_a_stalled_request_is_made_again(server):
     server.faults = iter([None, "stall"])
     assert list(mf.read(f"{server.url}/web/jsonl/0.jsonl")) == ROWS[:100]
+
+
+def test_ctrl_c_does_not_wait_for_the_end_of_an_outage(server):
+    server.faults = itertools.chain([None] * 3, itertools.repeat(503))  # it begins after the look-ups
+    program = "import signal, sys, meshfeed; signal.signal(2, signal.default_int_handler); meshfeed.read(sys.argv[1])"
+    with subprocess.Popen([sys.executable, "-c", program, f"{server.url}/web/csv/{{0..2}}.csv"]) as trainer:
+        try:
+            assert eventually(lambda: len(server.requests) > 8, 120)
+            trainer.send_signal(signal.SIGINT)
+            assert trainer.wait(60) == -signal.SIGINT  # all the attempts take longer
+        finally:
+            trainer.kill()
 
 
 @pytest.mark.parametrize(

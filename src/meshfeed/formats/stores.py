@@ -82,8 +82,16 @@ def _retry(url: str, request: Callable[[], T]) -> T:
             break
         wait = max(wait, FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.SystemRandom().uniform(0.5, 1))
         logger.log(logging.WARNING if attempt > 4 else logging.INFO, "%s Trying again.", failure)
-        time.sleep(min(wait, LONGEST_WAIT_SECONDS))
+        _pause(min(wait, LONGEST_WAIT_SECONDS))
     raise failure
+
+
+def _pause(seconds: float) -> None:
+    """Sleep, unless the program ends: Python waits for executors' threads then, and `submit` raises."""
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(left, 1))
+        _requests(os.getpid()).submit(int)
 
 
 def _translate(url: str, error: Exception) -> OSError:
