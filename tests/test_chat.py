@@ -196,6 +196,57 @@ def test_tools_and_tool_calls_from_a_file(folder):
     assert (second["id"], second["loss_mask"].any()) == (1, False)
 
 
+def test_rows_of_a_file_do_not_take_each_others_keys(folder):
+    def row(argument):
+        call = {"role": "assistant", "content": "", "tool_calls": [{"arguments": {argument: "x"}}]}
+        return {"messages": [*conversation("user:a"), call], "tools": [{"properties": {argument: {"n": 1}}}]}
+
+    rows, template = [row("content"), row("city")], "{{ tools | tojson }}" + CHATML
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for given, found in zip(
+        rows, mf.read(folder / "rows.jsonl").chat(folder, template=template), strict=True
+    ):
+        text = Chat(folder).decode(found["tokens"])
+        assert text == json.dumps(given["tools"]) + rendered(CHATML, given["messages"])
+    as_json = mf.source([row("a") | {"tools": '[{"default": null}]'}]).chat(folder, template=template)
+    assert Chat(folder).decode(as_json[0]["tokens"]).startswith('[{"default": null}]')
+
+
+def test_a_tool_result_inside_the_assistants_pass_is_not_trained_on(folder):
+    template = (
+        "{% for m in messages %}{% if m.role != 'tool' %}<|im_start|>{{ m.role }}|{{ m.content }}"
+        "{% if m.tool_calls %}call<s>{% else %}<|im_end|>{% endif %}"
+        "{% if not loop.last and loop.nextitem.role == 'tool' %}{{ loop.nextitem.content }}{% endif %}"
+        "{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant|{% endif %}"
+    )
+    call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]}
+    talk = [*conversation("user:a"), call, *conversation("tool:result", "assistant:b")]
+    assert trained(folder, talk, template=template) == ["call<s>", "b<|im_end|>"]
+
+
+def test_a_turn_without_a_header_keeps_its_first_control_token(folder):
+    template = (
+        "{% for m in messages %}{% if m.role != 'assistant' or loop.previtem.role != 'tool' %}"
+        "<|im_start|>{{ m.role }}|{% else %}<|endoftext|>{% endif %}{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    assert trained(folder, TALK, template=template)[1] == "<|endoftext|>Привет<|im_end|>"
+    template += "{% if add_generation_prompt and messages[-1].role == 'tool' %}<|endoftext|>{% endif %}"
+    assert trained(folder, TALK, template=template)[1] == "Привет<|im_end|>"  # unless the model is given it
+
+
+def test_tags_may_mark_a_turn_in_pieces(folder):
+    template = SHAPES["generation_tags"][0].replace(
+        "{% generation %}", "{% generation %}<s>{% endgeneration %}(given){% generation %}"
+    )
+    assert trained(folder, TALK, template=template) == [
+        "<s>",
+        "你好 fox<|im_end|>",
+        "<s>",
+        "Привет<|im_end|>",
+    ]
+
+
 def test_the_ending_is_trained_on_when_pad_equals_eos(folder):
     rows = mf.source([{"messages": conversation("user:a", "assistant:b")}] * 2)
     (row,) = rows.chat(folder, template=SHAPES["by_index"][0]).next_token().pack(128, pad_id=EOS)
@@ -260,6 +311,9 @@ def test_where_templates_come_from(folder):
     assert trained(folder, TALK, template="p")[1] == turn.format("Привет")
     (folder / "chat_template.jinja").write_text(plain)
     assert trained(folder, TALK)[1] == turn.format("Привет")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text(CHATML)
+    assert trained(folder, TALK, template="tool_use")[1] == "Привет<|im_end|>"
     assert Chat(folder, template=folder / "chat_template.jinja").arguments() == Chat(folder).arguments()
     assert pickle.loads(pickle.dumps(Chat(folder))).arguments() != Chat(folder, template=CHATML).arguments()
 

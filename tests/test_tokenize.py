@@ -137,7 +137,7 @@ def test_a_text_larger_than_a_slice(gpt2):
     ]
 
 
-@pytest.mark.parametrize("kind", ["bpe", "unigram", "word_level"])
+@pytest.mark.parametrize("kind", ["bpe", "unigram", "word_level", "word_piece"])
 def test_special_tokens_in_text_stay_text(tmp_path, kind):
     pieces = ["<unk>", *models.SPECIAL, "a", "<", "/", "s", ">"]
     definition = {
@@ -147,6 +147,7 @@ def test_special_tokens_in_text_stay_text(tmp_path, kind):
             {"type": "WordLevel", "unk_token": "<unk>", "vocab": {p: i for i, p in enumerate(pieces)}},
             pre_tokenizer={"type": "WhitespaceSplit"},
         ),
+        "word_piece": models.hugging_face_specs()["bert"] | {"pre_tokenizer": {"type": "WhitespaceSplit"}},
     }[kind]
     (ids,) = ids_of(models.save(tmp_path, definition), ["a " + " ".join(models.SPECIAL)])
     assert len(ids) > 5
@@ -180,6 +181,12 @@ def test_eos_from_the_models_config(tmp_path):
     models.save(tmp_path, GPT2)
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": IM_END}))
     assert ids_of(tmp_path, [""], eos=True) == [[IM_END]]
+
+
+def test_a_damaged_settings_file_is_named(gpt2):
+    (gpt2 / "tokenizer_config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"tokenizer_config\.json is not valid JSON"):
+        ids_of(gpt2, ["a"], eos=True)
 
 
 def test_fields(gpt2):

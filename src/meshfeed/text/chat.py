@@ -21,7 +21,7 @@ from meshfeed.text.tokenizers.load import Loaded, load
 
 if TYPE_CHECKING:
     from meshfeed.text.chat_encoding import ChatEncoder
-    from meshfeed.text.chat_template import ChatTemplate
+    from meshfeed.text.chat_template import ChatTemplate, Located, Messages
 
 PROMPT_ROLES = {"system", "developer", "user", "tool", "ipython"}
 
@@ -41,11 +41,7 @@ class Chat(Transform):
         self.train_on = one_of("train_on", train_on, ("assistant", "last", "all"))
         loaded = load(tokenizer)
         self.tokenizer, self.source = loaded.chat_tokenizer(), _template_source(loaded, template)
-        names = {id: name for name, id in self.tokenizer.special.items()}
-        tokens = {f"{r}_token": names[id] for r in ("bos", "eos") if (id := loaded.token_id(r)) in names}
-        self.tokens = tuple(
-            sorted(i for i in (tokens | loaded.named_tokens()).items() if i[0] in self.source)
-        )
+        self.tokens = _token_variables(loaded, self.source)
         self._parts()  # a bad template raises now
 
     def arguments(self) -> dict[str, Any]:
@@ -57,22 +53,12 @@ class Chat(Transform):
         fields = as_fields(block.data)
         conversations = field_of(fields, self.field).resolve().rows()
         offered = fields["tools"].resolve().rows() if "tools" in fields else [None] * len(block)
-        located = []
-        for conversation, row_tools in zip(conversations, offered, strict=True):
-            messages = self._messages(conversation, encoder)
-            tools = None if isinstance(row_tools, Absent) else row_tools
-            tools = encoder.protect(json.loads(tools or "null") if isinstance(tools, str) else tools)
-            if self.train_on == "all":
-                text = template.render(messages, tools)
-                spans = [(0, len(text))]
-            else:
-                text, spans = template.locate(messages, tools)
-            if not spans and (roles := {message["role"] for message in messages} - PROMPT_ROLES):
-                raise DataError(
-                    f"A conversation has no turn with the role 'assistant', so nothing to train on, but it "
-                    f"has the role {show(min(roles))}. Rename the roles with `map`."
-                )
-            located.append((text, spans[-1:] if self.train_on == "last" else spans))
+        located = [
+            self._render(
+                template, encoder.protect(self._messages(conversation)), encoder.protect(_tools(tools))
+            )
+            for conversation, tools in zip(conversations, offered, strict=True)
+        ]
         tokens, loss_mask = encoder.encode(located)
         return block.with_data(replace_field(fields, self.field, {"tokens": tokens, "loss_mask": loss_mask}))
 
@@ -83,7 +69,20 @@ class Chat(Transform):
     def _parts(self) -> tuple["ChatTemplate", "ChatEncoder"]:
         return _build(self.tokenizer, self.source, self.tokens, self.train_on != "all")
 
-    def _messages(self, conversation: Any, encoder: "ChatEncoder") -> list[dict[str, Any]]:
+    def _render(self, template: "ChatTemplate", messages: "Messages", tools: Any) -> "Located":
+        """The text of a conversation, and the spans of it to train on."""
+        if self.train_on == "all":
+            text = template.render(messages, tools)
+            return text, [(0, len(text))]
+        text, spans = template.locate(messages, tools, only_last=self.train_on == "last")
+        if not spans and (roles := {message["role"] for message in messages} - PROMPT_ROLES):
+            raise DataError(
+                f"A conversation has no turn with the role 'assistant', so nothing to train on, but it "
+                f"has the role {show(min(roles))}. Rename the roles with `map`."
+            )
+        return text, spans
+
+    def _messages(self, conversation: Any) -> "Messages":
         if not (
             isinstance(conversation, list | tuple | np.ndarray)
             and len(conversation)
@@ -93,11 +92,25 @@ class Chat(Transform):
                 f"The field {self.field!r} must hold a list of dicts with a 'role' and a 'content', but a "
                 f"row holds {show(conversation)}. Convert such rows with `map`, or drop them with `filter`."
             )
-        # A table gives each message every key, with None for those that it was saved without.
         return [
-            {key: encoder.protect(v) for key, v in message.items() if v is not None or key == "content"}
+            {key: _without_none(v) for key, v in message.items() if v is not None or key == "content"}
             for message in conversation
         ]
+
+
+def _tools(value: Any) -> Any:
+    if isinstance(value, str):
+        return json.loads(value or "null")
+    return None if isinstance(value, Absent) else _without_none(value)
+
+
+def _without_none(value: Any) -> Any:
+    """A table gives each dict the keys of all rows, with None for those that it was saved without."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object):
+        return list(map(_without_none, value))
+    return value
 
 
 @functools.lru_cache(maxsize=4)
@@ -108,8 +121,16 @@ def _build(
     from meshfeed.text.chat_encoding import ChatEncoder
     from meshfeed.text.chat_template import ChatTemplate
 
-    template = ChatTemplate(source, dict(tokens), tuple(tokenizer.special), locates=locates)
-    return template, ChatEncoder(tokenizer)
+    encoder = ChatEncoder(tokenizer)
+    return ChatTemplate(source, dict(tokens), encoder.any_control, locates=locates), encoder
+
+
+def _token_variables(loaded: Loaded, source: str) -> tuple[tuple[str, str], ...]:
+    """The names and values of the variables, such as `eos_token`, that a template mentions."""
+    spelling: dict[int | None, str] = {id: token for token, id in loaded.tokenizer.special.items()}
+    markers = {f"{role}_token": spelling.get(loaded.token_id(role)) for role in ("bos", "eos")}
+    variables = {name: token for name, token in markers.items() if token} | loaded.named_tokens()
+    return tuple(sorted((name, token) for name, token in variables.items() if name in source))
 
 
 def _template_source(loaded: Loaded, template: Any) -> str:
@@ -117,10 +138,10 @@ def _template_source(loaded: Loaded, template: Any) -> str:
         return template
     if isinstance(template, os.PathLike) or (isinstance(template, str) and template.endswith(".jinja")):
         return Path(template).read_text(encoding="utf-8-sig")
-    own = loaded.chat_templates()
-    if (name := "default" if template is None else template) in list(own):
-        return own[name]
+    name = "default" if template is None else str(template)
+    if source := loaded.chat_template(name):
+        return source
     raise ValueError(
-        f"`template` is {show(template)}, and the tokenizer comes with {list(own) or 'no chat template'}. "
+        f"The tokenizer comes with no chat template named {name!r}. "
         "Pass `template` as Jinja source or a `.jinja` file, or name a model's folder or its hub name."
     )

@@ -8,22 +8,25 @@ from typing import Any
 import numpy as np
 
 from meshfeed.core.columns import Ragged, inverse, offsets_of
-from meshfeed.text.chat_template import LITERAL, Located
+from meshfeed.text.chat_jinja import LITERAL
+from meshfeed.text.chat_template import Located
 from meshfeed.text.tokenizers.base import Tokenizer, as_text, join
+
+
+def _written_pattern(token: str, tokenizer: Tokenizer) -> str:
+    """Matches a control token that is not marked as text, with the whitespace that it takes."""
+    before, after = (r"\s*" if token in tokens else "" for tokens in tokenizer.stripping)
+    return f"{before}{re.escape(token)}(?<!{LITERAL}{re.escape(token)}){after}"
 
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._continuation = tokenizer, tokenizer.continuation()
         names = sorted(tokenizer.special, key=len, reverse=True)
-        self._any = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self.any_control = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._beginnings = {name[:size] for name in names for size in range(1, len(name))}
         self._initials, self._longest = {name[0] for name in names}, max(map(len, names), default=0)
-        blank, (left, right) = r"\s*", tokenizer.stripping
-        written = [
-            blank * (n in left) + f"{re.escape(n)}(?<!{LITERAL}{re.escape(n)})" + blank * (n in right)
-            for n in names
-        ]
+        written = [_written_pattern(name, tokenizer) for name in names]
         self._written = re.compile(f"({'|'.join(written) or '(?!)'})")
         self._ids = {name.strip(): id for name, id in tokenizer.special.items()} | tokenizer.special
 
@@ -44,10 +47,10 @@ class ChatEncoder:
             return text
         end = len(text.rstrip())
         places = [at for at in range(max(0, end - self._longest), end) if text[at:end] in self._beginnings]
-        found = self._any.search(text)
+        found = self.any_control.search(text)
         while found:
             places.append(found.start())
-            found = self._any.search(text, found.start() + 1)
+            found = self.any_control.search(text, found.start() + 1)
         return LITERAL.join(text[a:b] for a, b in itertools.pairwise([0, *sorted(set(places)), len(text)]))
 
     def encode(self, conversations: Sequence[Located]) -> tuple[Ragged, Ragged]:

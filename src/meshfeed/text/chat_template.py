@@ -1,31 +1,26 @@
-"""Render a conversation with a Jinja chat template, and find the assistant's turns in the result.
+"""Renders a conversation with a chat template, and finds the assistant's turns in the result.
 
-A template is compiled with marks that show where turns begin and end: at its `{% generation %}` tags, or
-else at each pass of its loop over the messages. Where neither works, turns are found by rendering the
-conversation up to each of them. The marks are lone surrogates, which no valid text holds.
+A *locator* is one way to find them: by the template's `{% generation %}` tags, by the passes of its loop over
+the messages, or by rendering the conversation up to each turn. Sample conversations show which ones work.
 """
 
-import datetime
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from meshfeed.core.errors import DataError
+from meshfeed.text.chat_jinja import CLOSE, OPEN, compile_template
 
 Messages = list[dict[str, Any]]
-Located = tuple[str, list[tuple[int, int]]]  # the text, and the span of each assistant turn
+Located = tuple[str, list[tuple[int, int]]]  # the text, and the spans of the assistant's turns
+Locator = Callable[[Messages, Any], Located]
 
-OPEN, CLOSE, LITERAL = "\ud800", "\ud801", "\ud802"  # LITERAL precedes text that only looks like a token
-TODAY = datetime.datetime(2024, 7, 26)  # the real date would change the tokens of a resumed run
-QUESTIONS, ANSWERS = ("7001?", "7002?"), ("8001.", "8002.")  # a sample that no change of case alters
+# The samples' contents, which no change of case alters.
+QUESTIONS, ANSWERS, TOOL_RESULT = ("7001?", "7002?"), ("8001.", "8002."), "9001!"
 UNLOCATABLE = (
     "The assistant's turns cannot be located in what the chat template renders. Pass a `template` that puts "
     "`{% generation %}` and `{% endgeneration %}` around each of them, or use `train_on='all'`."
@@ -35,25 +30,28 @@ _MARKS = re.compile(f"([{OPEN}{CLOSE}])")
 
 class ChatTemplate:
     def __init__(
-        self, source: str, tokens: Mapping[str, str], controls: tuple[str, ...], *, locates: bool
+        self, source: str, tokens: Mapping[str, str], control: re.Pattern[str], *, locates: bool
     ) -> None:
-        """`tokens` are variables such as `eos_token`, and `controls` the tokenizer's control tokens."""
-        self._variables = {**tokens, "documents": None}
+        """`tokens` are variables such as `eos_token`, and `control` matches any control token."""
+        self._variables, self._control = {**tokens, "documents": None}, control
         try:
-            self._plain = _compile(source, marks=None)
+            self._plain = compile_template(source, marks=None)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"Line {error.lineno} of the chat template is no valid Jinja: {error}") from None
-        self._locators = self._working_locators(source, controls) if locates else []
+        self._by_tags: Locator | None = None
+        self._locators = self._working_locators(source) if locates else []
 
     def render(self, messages: Messages, tools: Any = None, *, prompt: bool = False) -> str:
         return self._run(self._plain, messages, tools, prompt)
 
-    def locate(self, messages: Messages, tools: Any = None) -> Located:
+    def locate(self, messages: Messages, tools: Any, *, only_last: bool) -> Located:
         turns = [message["role"] for message in messages].count("assistant")
         for locator in self._locators:
             text, spans = locator(messages, tools)
-            if len(spans) == turns:
-                return text, [self._with_ending(text, *span) for span in spans]
+            # Tags may mark a turn in several pieces, which do not show where the last turn starts.
+            in_pieces = locator is self._by_tags and 0 < turns < len(spans) and not only_last
+            if len(spans) == turns or in_pieces:
+                return text, [self._with_ending(text, *span) for span in (spans[-1:] if only_last else spans)]
         raise DataError(UNLOCATABLE)
 
     def _run(self, template: jinja2.Template, messages: Messages, tools: Any, prompt: bool = False) -> str:
@@ -64,30 +62,52 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError) as error:
             raise DataError(f"The chat template refuses this conversation: {error}") from error
 
-    def _working_locators(self, source: str, controls: tuple[str, ...]) -> list[Callable[..., Located]]:
-        """The ways to find turns that succeed on a sample conversation, and what they learn from it."""
+    def _working_locators(self, source: str) -> list[Locator]:
+        """The locators that succeed on a sample conversation, the quickest first."""
         sample = self._sample()
+        looped = functools.partial(self._marked, compile_template(source, marks="loop"))
+        self._learn_frame(sample, looped(sample, None))
+        self._learn_tools(sample, looped)
+        locators: list[Locator] = [functools.partial(self._by_loop, looped), self._by_prefixes]
+        if "endgeneration" in source:
+            self._by_tags = functools.partial(self._marked, compile_template(source, marks="generation"))
+            locators.insert(0, self._by_tags)
         text = self.render(sample)
-        after = text.rpartition(ANSWERS[1])[2].lstrip()
-        self._ending = max(filter(after.startswith, controls), key=len, default="")
-        self._header, self._trims = "", False
+        if working := [locator for locator in locators if _is_right(locator(sample, None), text)]:
+            return working
+        raise ValueError(UNLOCATABLE)
 
-        looped = functools.partial(self._marked, _compile(source, marks="loop"))
-        if _is_right(looped(sample, None), text):
-            start, stop = looped(sample, None)[1][0]
+    def _learn_frame(self, sample: Messages, passes: Located) -> None:
+        """What the template writes around an answer: a header, an end-of-turn token, and perhaps whitespace."""
+        text = self.render(sample)
+        ending = self._control.match(text.rpartition(ANSWERS[1])[2].lstrip())
+        self._ending = ending[0] if ending else ""
+        self._header, self._trims = "", False
+        if _is_right(passes, text) and len(passes[1]) == len(ANSWERS):
+            start, stop = passes[1][0]
             lead = text[start:stop].partition(ANSWERS[0])[0]
             # The header is what the model is prompted with. Anything after it is the model's to write.
             prompted = text[start : _shared_length(self._partial(sample[:-3], None, prompt=True), text)]
             self._header = (lead[: len(prompted)] if prompted.strip() else lead).rstrip(" ")
-        if span := self._by_prefixes(sample, None)[1] or looped(sample, None)[1]:
-            self._trims = bool(text[slice(*span[-1])].partition(ANSWERS[1])[2].strip())
+        if spans := self._by_prefixes(sample, None)[1] or passes[1]:
+            start, stop = spans[-1]
+            self._trims = bool(text[start:stop].partition(ANSWERS[1])[2].strip())
 
-        locators: list[Callable[..., Located]] = [functools.partial(self._by_loop, looped), self._by_prefixes]
-        if "endgeneration" in source:
-            locators.insert(0, functools.partial(self._marked, _compile(source, marks="generation")))
-        if working := [locator for locator in locators if _is_right(locator(sample, None), text)]:
-            return working
-        raise ValueError(UNLOCATABLE)
+    def _learn_tools(self, sample: Messages, looped: Locator) -> None:
+        """Whether a tool's result lies in the pass of its call, as in Gemma 4, and the header after a result."""
+        self._inlines_results, self._header_after_result = False, ""
+        identity = "123456789"  # Mistral's templates want nine characters
+        call = {"type": "function", "id": identity, "function": {"name": "f", "arguments": {}}}
+        result = {"role": "tool", "name": "f", "tool_call_id": identity, "content": TOOL_RESULT}
+        exchange = [*sample[:-1], sample[-1] | {"tool_calls": [call]}, result]
+        try:
+            text, spans = looped([*exchange, sample[-1]], None)
+        except DataError:  # the template knows no tools
+            return
+        if spans:
+            self._inlines_results = any(TOOL_RESULT in text[start:stop] for start, stop in spans)
+            prompted = _shared_length(self._partial(exchange, None, prompt=True), text)
+            self._header_after_result = text[spans[-1][0] : prompted]
 
     def _sample(self) -> Messages:
         """Two rounds, in a form that the template takes."""
@@ -116,14 +136,29 @@ class ChatTemplate:
             start += len(part)
         return "".join(parts[::2]), spans
 
-    def _by_loop(self, marked: Callable[..., Located], messages: Messages, tools: Any) -> Located:
+    def _by_loop(self, marked: Locator, messages: Messages, tools: Any) -> Located:
         text, spans = marked(messages, tools)
-        return text, [self._without_frame(text, start, stop) for start, stop in spans]
+        spans = [self._without_frame(text, start, stop) for start, stop in spans]
+        if not (self._inlines_results and any(message["role"] == "tool" for message in messages)):
+            return text, spans
+        # A turn that calls a tool ends where it would go on differently without the results.
+        bare_text, bare_spans = self._by_loop(marked, [m for m in messages if m["role"] != "tool"], tools)
+        calls = [bool(m.get("tool_calls")) for m in messages if m["role"] == "assistant"]
+        if not len(spans) == len(bare_spans) == len(calls):
+            return text, []
+        return text, [
+            (start, start + _shared_length(text[start:stop], bare_text[slice(*bare)]) if is_call else stop)
+            for (start, stop), bare, is_call in zip(spans, bare_spans, calls, strict=True)
+        ]
 
     def _without_frame(self, text: str, start: int, stop: int) -> tuple[int, int]:
         if (found := text.find(self._header, start, stop)) >= 0:
             return self._trimmed(text, found + len(self._header), stop)
-        return self._trimmed(text, start + _shared_length(self._header, text[start:stop]), stop)
+        # A turn may have part of the header, or none. A control token that only starts alike is no part of it.
+        headers = self._header, self._header_after_result
+        after = start + max(_shared_length(header, text[start:stop]) for header in headers)
+        cut_tokens = (m.start() for m in self._control.finditer(text, start, stop) if m.end() > after)
+        return self._trimmed(text, min(after, next(cut_tokens, after)), stop)
 
     def _by_prefixes(self, messages: Messages, tools: Any) -> Located:
         text, spans = self.render(messages, tools), []
@@ -159,56 +194,4 @@ def _is_right(located: Located, expected: str) -> bool:
     text, spans = located
     turns = [text[start:stop] for start, stop in spans]
     held = [[part for part in QUESTIONS + ANSWERS if part in turn] for turn in turns]
-    return text == expected and held == [[answer] for answer in ANSWERS]
-
-
-def _compile(source: str, *, marks: str | None) -> jinja2.Template:
-    """With the settings, filters and functions that `transformers` gives a template."""
-
-    class Generation(Extension):
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> list[nodes.Node]:
-            next(parser.stream)
-            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            return [_write(OPEN), *body, _write(CLOSE)] if marks == "generation" else body
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
-    )
-    sandbox.filters.update(tojson=_to_json, turn_mark=_turn_mark)
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: TODAY.strftime(form))
-    tree = sandbox.parse(source)
-    if marks == "loop":
-        _mark_loops(tree.body)
-    return sandbox.from_string(tree.set_environment(sandbox))  # type: ignore[arg-type]
-
-
-def _mark_loops(body: list[nodes.Node]) -> None:
-    """Mark the outermost loops. They write straight to the output, so no filter sees their marks."""
-    for place, node in reversed(list(enumerate(body))):
-        if isinstance(node, nodes.For) and isinstance(node.target, nodes.Name):
-            mark = nodes.Filter(nodes.Name(node.target.name, "load"), "turn_mark", [], [], None, None)
-            node.body.insert(0, nodes.Output([mark]).set_lineno(node.lineno))
-            body.insert(place + 1, _write(CLOSE))
-        elif isinstance(node, nodes.If):
-            for branch in (node.body, node.else_, *(other.body for other in node.elif_)):
-                _mark_loops(branch)
-
-
-def _write(mark: str) -> nodes.Node:
-    return nodes.Output([nodes.TemplateData(mark)]).set_lineno(1)
-
-
-def _turn_mark(item: Any) -> str:
-    return OPEN if isinstance(item, dict) and item.get("role") == "assistant" else CLOSE
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, it keeps the order of keys and does not escape HTML."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
-    return text.replace("\\ud802", LITERAL) if ensure_ascii else text
-
-
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+    return text == expected and list(filter(None, held)) == [[answer] for answer in ANSWERS]

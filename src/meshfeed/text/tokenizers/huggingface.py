@@ -40,7 +40,7 @@ class HuggingFace(Tokenizer):
 
         has_dropout = model.pop("dropout", None)
         self._decoder = self._encoder = _compile(json.dumps(spec) if has_dropout else definition.decode())
-        if is_unigram or model.get("type") == "WordLevel":
+        if "merges" not in model:
             self._encoder = _compile(json.dumps(_with_hidden(spec, self.special)))
         self.fingerprint = digest(
             "\0".join(sorted(names, key=names.__getitem__)),
@@ -144,7 +144,7 @@ def _compile(definition: str) -> Any:
 def _with_hidden(spec: dict[str, Any], special: dict[str, int]) -> dict[str, Any]:
     """The tokenizer with control tokens that its model cannot find in text.
 
-    Unigram and word-level models list them as ordinary pieces, which they match even with parsing off.
+    Unigram, WordPiece and word-level models list them as ordinary pieces, which they match even with parsing off.
     """
     model = dict(spec["model"])
     hidden = {name: UNMATCHABLE + name for name in special if name != model.get("unk_token")}

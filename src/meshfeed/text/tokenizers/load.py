@@ -55,17 +55,24 @@ class Loaded:
             return getattr(self.tokenizer, "without_digit_split", self.tokenizer)
         return self.tokenizer
 
-    def chat_templates(self) -> dict[str, str]:
-        """The templates by name. A single one is named `default`."""
-        if source := self.folder("chat_template.jinja"):
-            return {"default": source.decode().replace("\r\n", "\n")}
+    def chat_template(self, name: str) -> str | None:
+        """The source of one of the tokenizer's templates. A single one is named `default`."""
+        file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
+        if source := self.folder(file):
+            return source.decode().replace("\r\n", "\n")
         found = self._json("tokenizer_config.json").get("chat_template") or {}
         if isinstance(found, list):
-            return {entry["name"]: entry["template"] for entry in found}
-        return {"default": found} if isinstance(found, str) else found
+            found = {entry["name"]: entry["template"] for entry in found}
+        return ({"default": found} if isinstance(found, str) else found).get(name)
 
     def _json(self, name: str) -> dict[str, Any]:
-        return json.loads(self.folder(name) or "{}")
+        data = self.folder(name)
+        try:
+            return json.loads(data or "{}")
+        except ValueError as error:
+            raise ValueError(
+                f"The tokenizer's {name} is not valid JSON: {error}. Mend or remove it."
+            ) from None
 
 
 def load(source: Any) -> Loaded:
