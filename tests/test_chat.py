@@ -290,6 +290,18 @@ def test_bad_rows_raise(folder, messages, problem):
         chat(folder, [messages])
 
 
+def test_tools_that_are_not_json_raise(folder):
+    with pytest.raises(mf.DataError, match="'tools' must hold a list or its JSON"):
+        mf.source([{"messages": TALK, "tools": "search"}]).chat(folder)[0]
+
+
+def test_a_template_may_fail_on_a_role_that_the_data_lacks(folder):
+    template = CHATML.replace("m.role", "'UA'[['user', 'assistant'].index(m.role)]").replace(
+        "assistant\n", "A\n"
+    )
+    assert trained(folder, conversation("user:a", "assistant:b"), template=template) == ["b<|im_end|>"]
+
+
 def test_templates_run_in_the_sandbox(folder):
     for source, problem in [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),

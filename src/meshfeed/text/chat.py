@@ -99,9 +99,15 @@ class Chat(Transform):
 
 
 def _tools(value: Any) -> Any:
-    if isinstance(value, str):
+    if not isinstance(value, str):
+        return None if isinstance(value, Absent) else _without_none(value)
+    try:
         return json.loads(value or "null")
-    return None if isinstance(value, Absent) else _without_none(value)
+    except ValueError:
+        raise DataError(
+            f"The field 'tools' must hold a list or its JSON, but a row holds {show(value)}. "
+            "Convert it with `map`, or drop it with `select`."
+        ) from None
 
 
 def _without_none(value: Any) -> Any:

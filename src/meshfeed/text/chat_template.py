@@ -59,7 +59,7 @@ class ChatTemplate:
             return template.render(
                 self._variables, messages=messages, tools=tools, add_generation_prompt=prompt
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise DataError(f"The chat template refuses this conversation: {error}") from error
 
     def _working_locators(self, source: str) -> list[Locator]:
