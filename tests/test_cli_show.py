@@ -11,6 +11,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import sentencepiece
+import tokenizer_models as models
 from command_line import ESCAPED, NASTY, error_of, is_inert, json_of, pipeline, text_of
 
 import meshfeed as mf
@@ -54,6 +55,8 @@ def real_batch(name, step):
             40,
         ),
         ("mf.concatenate([a, b]).batch(16)", 18),
+        ("mf.mix([a.batch(4), b.batch(6)])", 3),
+        ("mf.concatenate([a.batch(7, pad=True), b.batch(7, pad=True)])", 85),
         ("a.flat_map(lambda row: [row] * (row['id'] % 3)).batch(5)", 7),
         ("a.shuffle(2).batch(3).unbatch().batch(10)", 0),
         ("a.shuffle(2).batch(3).map(dict).unbatch().batch(10)", 2),
@@ -93,8 +96,12 @@ def test_each_segment_is_traced_to_its_record(named, expression):
                 assert [{int(word) for word in text.split()} for text in texts] == [{n} for n in ids_of(row)]
 
 
-def test_a_zipped_row_names_every_part(named):
-    rows = json_of("show", named("mf.zip({'x': a.shuffle(1), 'y': b}).batch(4)"), "--step", 5)["rows"]
+@pytest.mark.parametrize(
+    "expression",
+    ["mf.zip({'x': a.shuffle(1), 'y': b}).batch(4)", "mf.zip({'x': a.shuffle(1).batch(4), 'y': b.batch(4)})"],
+)
+def test_a_zipped_row_names_every_part(named, expression):
+    rows = json_of("show", named(expression), "--step", 5)["rows"]
     assert [ids_of(row) for row in rows] == [
         [row["fields"][f"{k}.id"]["value"] for k in "xy"] for row in rows
     ]
@@ -174,6 +181,22 @@ def test_a_terminal_gets_colours_and_no_other_escapes(tmp_path, tokenizer, monke
     assert is_inert(re.sub(r"\x1b\[[0-9;]*m", "", coloured))
 
 
+def test_each_part_of_a_zip_is_decoded_by_its_own_tokenizer(tmp_path, tokenizer):
+    other = models.save(tmp_path, models.hugging_face_specs()["gpt2"])
+    left = f"mf.source(['the cat sat']).tokenize({str(tokenizer)!r}).next_token().pad(30)"
+    right = f"mf.source(['brown fox']).tokenize({str(other)!r}).pad(30)"
+    shown = text_of("show", pipeline(tmp_path, f"mf.zip({{'x': {left}, 'y': {right}}}).batch(1)"))
+    assert "x.inputs and x.targets, with" in shown and "⟦the⟧ cat sat\n" in shown and "brown fox\n" in shown
+    assert "_mask" not in shown
+
+
+def test_jax_arrays_are_shown_as_arrays(tmp_path):
+    name = pipeline(
+        tmp_path, "mf.range(4).batch(2).map(lambda x: jnp.ones((2, 3)))", "import jax.numpy as jnp"
+    )
+    assert json_of("show", name)["rows"][0]["fields"]["value"]["value"] == [1, 1, 1]
+
+
 def test_token_files_take_a_tokenizer(tmp_path, tokenizer):
     ids = sentencepiece.SentencePieceProcessor(model_file=str(tokenizer)).encode("the cat sat")
     np.array([*ids, *[9999] * len(ids)], np.uint16).tofile(path := tmp_path / "train.bin")
@@ -200,9 +223,11 @@ class Page(HTMLParser):
 
 
 def test_the_page_keeps_text_as_text(tmp_path, tokenizer):
-    text_of("show", masked_text(tmp_path, tokenizer, [f"the the {NASTY}"]), "--html", tmp_path / "page.html")
+    text_of(
+        "show", masked_text(tmp_path, tokenizer, [f"the the {NASTY}\t."]), "--html", tmp_path / "page.html"
+    )
     page = Page(tmp_path / "page.html")
-    assert ESCAPED in page.text and is_inert(page.text)
+    assert f"{ESCAPED}\t." in page.text and is_inert(page.text.replace("\t", ""))
     assert not {tag for tag, _ in page.tags} & {"script", "link", "img"}
     assert {"loss", "masked", "segment"} <= {attributes.get("class") for _, attributes in page.tags}
 

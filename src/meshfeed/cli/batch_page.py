@@ -1,6 +1,7 @@
 """A batch as one HTML file that loads nothing and runs nothing."""
 
 import html
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -23,10 +24,12 @@ section { border: 1px solid #8886; border-radius: 6px; padding: 10px 12px; min-w
 img { display: block; margin: 6px 0; min-width: 96px; max-width: 100%; image-rendering: pixelated; }
 .source { font-size: 12px; opacity: .8; }
 .text { font: 13px/1.6 ui-monospace, monospace; white-space: pre-wrap; max-height: 24em; overflow: auto; }
+.bar { display: flex; height: 8px; margin: 4px 0; background: #8884; }
+.bar i { background: hsl(var(--hue) 70% 50%); }
 .segment { border-left: 4px solid hsl(var(--hue) 70% 50%); padding-left: 10px; margin: 8px 0; }
 .loss { background: hsl(var(--hue, 205) 80% 55% / .25); }
 .masked { opacity: .6; }
-.text, .source { unicode-bidi: isolate; }
+.text, .source { unicode-bidi: isolate; tab-size: 4; }
 """
 
 
@@ -62,15 +65,26 @@ def _row(row: Mapping[str, Any]) -> Iterator[str]:
     yield from _fields(wording.other_fields(row))
     for text in row["text"]:
         yield f"<h3>{_text(wording.text_heading(text))}</h3>"
+        yield _bar(text)
         for segment in text["segments"]:
             runs = "".join(
                 f'<span class="{"loss" if run["loss"] else "masked"}">{_lines(run["text"])}</span>'
                 for run in segment["runs"]
             )
-            yield f'<div class="segment" style="--hue: {_HUES[(segment["segment"] - 1) % len(_HUES)]}">'
+            yield f'<div class="segment" style="{_hue(segment)}">'
             yield f'<p class="source">{_text(wording.segment_heading(row, segment))}</p>'
             yield f'<div class="text">{runs}</div></div>'
     yield "</section>"
+
+
+def _bar(text: Mapping[str, Any]) -> str:
+    """The row to scale: its segments, and then its padding."""
+    parts = [f'<i style="{_hue(segment)}; flex: {segment["tokens"]}"></i>' for segment in text["segments"]]
+    return f'<div class="bar">{"".join(parts)}<b style="flex: {text["padding"]}"></b></div>'
+
+
+def _hue(segment: Mapping[str, Any]) -> str:
+    return f"--hue: {_HUES[(segment['segment'] - 1) % len(_HUES)]}"
 
 
 def _fields(fields: Mapping[str, Any]) -> Iterator[str]:
@@ -87,4 +101,5 @@ def _text(text: str) -> str:
 
 
 def _lines(text: str) -> str:
-    return "\n".join(map(_text, text.split("\n")))
+    """Line breaks and tabs stay as they are."""
+    return re.sub(r"[^\n\t]+", lambda found: _text(found[0]), text)

@@ -70,11 +70,7 @@ def row_sources(row: Mapping[str, Any]) -> list[str]:
 
 def other_fields(row: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that the row's decoded text does not already show."""
-    names = [name for text in row["text"] for name in text["fields"]]
-    shown = {f"{name}{end}" for name in names for end in ("", "_mask", "_segment_ids", "_positions")}
-    shown |= {"segment_ids", "positions"} if names else set()
-    if any(segment["in_loss"] is not None for text in row["text"] for segment in text["segments"]):
-        shown |= {"loss_mask", "loss_mask_mask"}
+    shown = {name for text in row["text"] for name in text["conveys"]}
     real = {"row_mask"} if row["fields"].get("row_mask", {}).get("value") is True else set()
     return {name: facts for name, facts in row["fields"].items() if name not in shown | real}
 

@@ -12,11 +12,13 @@ from meshfeed.core.errors import StateError
 from meshfeed.core.step import Step
 from meshfeed.dataset import Dataset
 from meshfeed.insight.lineage import Origin, TracingIterator
+from meshfeed.insight.passages import passages
 from meshfeed.insight.pictures import thumbnail
 from meshfeed.insight.pipelines import Pipeline, own_steps
-from meshfeed.insight.tokens import Decode, passages, token_fields
+from meshfeed.insight.token_fields import Decoders, token_fields
 from meshfeed.insight.values import describe, leaves
 from meshfeed.loader import Loader
+from meshfeed.text.tokenizers.load import load
 from meshfeed.workers.watch import runs_user_code
 
 
@@ -32,15 +34,14 @@ def show_batch(
 ) -> dict[str, Any]:
     """The batch that follows `step` others, or only its `rows`. `state` is a file to start from."""
     root = own_steps(pipeline, "show")
-    decoders = token_fields(root, tokenizer, tokens)
+    decode = None if tokenizer is None else load(tokenizer).tokenizer.decode
     batch, origin = _compute(root, step, state)
-    fields = dict(leaves(batch))
+    fields = {name: _on_host(value) for name, value in leaves(batch)}
     if unknown := [name for name in tokens if name not in fields]:
         raise ValueError(f"--tokens names {unknown[0]!r}, but the fields are {list(fields)}.")
+    decoders = {name: decode or own for name, own in token_fields(root, fields, tokens).items()}
 
-    origins = origin.parts if root.batch_shape and origin.kind == "batch" else (origin,)
-    shape = root.batch_shape if origins[0] is not origin else ()
-    shape = shape if shape is not None and math.prod(shape) == len(origins) else (len(origins),)
+    shape, origins = _rows_of(root, fields, origin)
     if beyond := [part for part in rows if part[-1] >= len(origins)]:
         raise ValueError(f"--rows asks for row {beyond[0][-1]}, but the rows are 0 to {len(origins) - 1}.")
     by_row = {name: value for name, value in fields.items() if _shape(value)[: len(shape)] == shape}
@@ -57,6 +58,19 @@ def show_batch(
         "notes": _notes(root, decoders, shown),
         "rows": shown,
     }
+
+
+def _rows_of(
+    root: Step, fields: Mapping[str, Any], origin: Origin
+) -> tuple[tuple[int, ...], Sequence[Origin | None]]:
+    """The batch size and each row's origin. An item that is no batch is one row, with the size `()`."""
+    if rows := origin.rows():
+        if root.batch_shape and math.prod(root.batch_shape) == len(rows):
+            return root.batch_shape, rows
+        # A short last batch, or one from a mix or zip of batches, whose size is not known ahead.
+        if root.batch_shape or all(_shape(value)[:1] == (len(rows),) for value in fields.values()):
+            return (len(rows),), rows
+    return (), [origin]
 
 
 def _compute(root: Step, step: int, state: Path | None) -> tuple[Any, Origin]:
@@ -86,6 +100,11 @@ def _read_state(path: Path) -> Any:
     return list(saved["hosts"].values()) if in_checkpoint else saved
 
 
+def _on_host(value: Any) -> Any:
+    """A function may return another library's arrays, such as JAX's."""
+    return np.asarray(value) if hasattr(value, "__dlpack__") else value
+
+
 def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
 
@@ -97,7 +116,7 @@ def _at(value: Any, index: tuple[Any, ...]) -> Any:
 
 
 def _row(
-    values: Mapping[str, Any], origin: Origin | None, decoders: Mapping[str, Decode | None], images: bool
+    values: Mapping[str, Any], origin: Origin | None, decoders: Decoders, images: bool
 ) -> dict[str, Any]:
     if origin is None:
         return {"padding": True, "sources": [], "fields": {}, "text": []}
@@ -116,10 +135,10 @@ def _row(
     }
 
 
-def _notes(root: Step, decoders: Mapping[str, Decode | None], rows: list[dict[str, Any]]) -> list[str]:
+def _notes(root: Step, decoders: Decoders, rows: list[dict[str, Any]]) -> list[str]:
     notes = []
     if any(decoders[name] is None for row in rows for text in row["text"] for name in text["fields"]):
-        notes.append("The pipeline has no tokenizer, so tokens are shown as ids. Pass --tokenizer for text.")
+        notes.append("No tokenizer is known, so tokens are shown as ids. Pass --tokenizer for text.")
     if step := next((step for step in root.walk() if step.batch_shape and runs_user_code(step)), None):
         notes.append(f"{step.label()} sees whole batches. Sources are those of the rows that it was given.")
     return notes

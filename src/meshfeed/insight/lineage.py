@@ -38,6 +38,15 @@ class Origin:
         for part in filter(None, self.parts):
             yield from part.records()
 
+    def rows(self) -> tuple["Origin | None", ...]:
+        """The rows of a batch, or of equally large batches that were zipped. Anything else has none."""
+        if self.kind != "zip":
+            return self.parts if self.kind == "batch" else ()
+        batches = [part.rows() if part else () for part in self.parts]
+        if len(set(map(len, batches))) > 1:
+            return ()
+        return tuple(Origin("zip", parts=row) if any(row) else None for row in zip(*batches, strict=True))
+
 
 class _Join(NamedTuple):
     row: Block

@@ -21,6 +21,11 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path or "value", tree
 
 
+def parent_prefix(name: str) -> str:
+    """`meta.` for the leaf `meta.url`, and nothing for a leaf at the top."""
+    return name[: name.rfind(".") + 1]
+
+
 def type_name(value: Any) -> str:
     """Such as `str`, `int64` or `uint8[n, 32, 3]`, where n is the length."""
     if isinstance(value, np.ndarray) and value.ndim:
