@@ -13,10 +13,10 @@ from command_line import ESCAPED, NASTY, error_of, is_inert, json_of, pipeline, 
 import meshfeed as mf
 
 
-@pytest.mark.parametrize("command", ["inspect", "index", "show", "profile", "plan"])
+@pytest.mark.parametrize("command", ["inspect", "index", "show", "profile", "plan", "demo"])
 def test_help_has_an_example_and_offers_json(command):
     assert command in text_of("--help") and command in text_of()
-    assert f"Example:\n    meshfeed {command} " in (shown := text_of(command, "--help"))
+    assert f"Example:\n    meshfeed {command}" in (shown := text_of(command, "--help"))
     assert "--json" in shown
 
 
@@ -78,6 +78,19 @@ def test_inspect_gives_extent_fields_and_rows(tmp_path):
     assert (ids["types"], ids["length"]) == (["int64[n]"], {"min": 1, "median": 2, "max": 3})
     assert [row["x"]["value"] for row in found["first_rows"]] == [0.5, "nan"]
     assert "parquet: 6 rows in 2 files" in text_of("inspect", *sorted(tmp_path.iterdir()))
+
+
+def test_inspect_counts_a_missing_dict_against_its_fields(tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"meta": {"url": "a"}}\n{"meta": null}\n')
+    assert [(f["name"], f["missing"]) for f in json_of("inspect", tmp_path)["fields"]] == [("meta.url", 1)]
+
+
+def test_the_demo_answers_in_json():
+    done = subprocess.run(
+        [sys.executable, "-m", "meshfeed", "demo", "--json"], capture_output=True, check=True
+    )
+    first, *_, last = json.loads(done.stdout)["steps"]
+    assert (first["step"], last["step"]) == (1, 120) and last["loss"] < first["loss"] / 2
 
 
 def test_inspect_passes_options_to_the_format(tmp_path):

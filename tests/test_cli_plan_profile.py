@@ -6,10 +6,13 @@ import sys
 import jax
 import numpy as np
 import pytest
+import tokenizer_models as models
 from command_line import error_of, json_of, pipeline, text_of
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import meshfeed as mf
+from meshfeed.dataset import step_of
+from meshfeed.insight.advice import advise
 
 STREAM = "mf.range(100_000).shuffle(0).repeat().filter(bool)"
 
@@ -57,6 +60,18 @@ def test_plan_shows_padding_or_the_loaders_refusal(tmp_path):
     assert "limit" in error_of("plan", name, "--mesh", "data=99999999999")
     for mesh in ("data", "data=0", "a=2,a=2", ""):
         assert "data=16,model=4" in error_of("plan", name, "--mesh", mesh)
+
+
+def test_plan_puts_all_rows_on_the_reading_hosts(tmp_path):
+    rows, cluster = "mf.source({'x': np.arange(120)})", ("--mesh", "data=8", "--hosts", 4, "--reading-hosts")
+    name = pipeline(tmp_path, f"{rows}.batch(12, pad=True)")
+    for readers, computed in {"2": [6, 6, 0, 0], "1,3": [0, 6, 0, 6], "2,": [0, 0, 12, 0]}.items():
+        plan = json_of("plan", name, *cluster, readers)
+        assert [host["computed_rows"] for host in plan["hosts"]] == computed
+        assert (plan["physical_shape"], plan["work_factor"]) == ([4 * max(computed)], 1)
+    assert "up to 4" in error_of("plan", name, *cluster, 5)
+    assert "as in 0,4" in error_of("plan", name, *cluster, "all")
+    assert "pad=True" in error_of("plan", pipeline(tmp_path, f"{rows}.batch(8)"), *cluster, 2)
 
 
 def test_plan_needs_no_jax(tmp_path):
@@ -114,8 +129,46 @@ def test_profile_keeps_or_replaces_the_loaders_workers(tmp_path):
     assert (report["workers"], report["num_workers"], report["steps"]) == ("threads", 0, 5)
     report = json_of("profile", name, "--steps", 5, "--workers", "processes", "--num-workers", 1)
     assert (report["workers"], report["num_workers"], report["steps"]) == ("processes", 1, 5)
+    assert json_of("profile", name, "--steps", 5, "--workers", "threads")["num_workers"] > 0
     assert "'threads', 'processes', 'ray'" in error_of("profile", name, "--workers", "fibres")
     assert "yields nothing" in error_of("profile", pipeline(tmp_path, "mf.range(0)"))
+
+
+def test_profile_tells_the_files_of_a_mix_apart(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("x\n" * 9)
+    mixed = f"mf.mix([mf.read({str(tmp_path)!r} + f'/{{name}}.txt') for name in 'ab']).batch(2)"
+    shown = text_of("profile", pipeline(tmp_path, mixed))
+    assert f"read({tmp_path.name}/a.txt)" in shown and f"read({tmp_path.name}/b.txt)" in shown
+
+
+def test_advice_on_packing_never_cuts_a_conversation(tmp_path):
+    folder = models.save(
+        tmp_path, models.hugging_face_specs()["gpt2"], chat_template="{{ messages[0].content }}"
+    )
+    talks = "mf.source([{'messages': [{'role': 'user', 'content': '\\1' * 6}]}] * 200)"
+    name = pipeline(tmp_path, f"{talks}.chat({str(folder)!r}, train_on='all').pack(10).batch(4)")
+    assert (
+        json_of("profile", name)["advice"][-1] == "`pack` leaves 40% of its cells as padding. Raise `length`."
+    )
+
+
+@pytest.mark.parametrize(
+    ("workers", "used", "free", "cause"),
+    [
+        (64, 1, 64, "GIL"),
+        (64, 1, 30, "GIL"),
+        (64, 1, 1.1, "Other programs"),
+        (64, 28, 30, "Other programs"),
+        (4, 4, 30, "`num_workers` is 4"),
+        (64, 62, 64, "will not help"),
+    ],
+)
+def test_advice_blames_what_limits_the_threads_of_a_large_machine(tmp_path, workers, used, free, cause):
+    report = json_of("profile", pipeline(tmp_path, "mf.range(9).map(abs)"))
+    report |= {"seconds": 5, "cores": 64, "num_workers": workers, "cores_used": used, "cores_free": free}
+    report["pipeline"][1] |= {"seconds": 5, "time_share": 1}
+    assert cause in advise(report, list(step_of(mf.range(9).map(abs)).walk()))[0]
 
 
 SLOW = "import time\ndef slow(row, *rng):\n    time.sleep(0.005)\n    return row"
@@ -130,6 +183,7 @@ SLOW = "import time\ndef slow(row, *rng):\n    time.sleep(0.005)\n    return row
             [],
         ),
         (".repeat().random_map(slow)", ["random_map(slow)"], ["`cache`", "`map_columns`"]),
+        (".repeat().map_with_index(slow)", ["map_with_index(slow)"], ["`cache`"]),
         (".map(slow)", ["map(slow)"], ["every epoch"]),
     ],
 )

@@ -101,13 +101,15 @@ def show(
         raise FileNotFoundError(f"--html is {html}, but there is no folder {html.parent}.")
 
     def find() -> dict[str, Any]:
-        options: dict[str, Any] = {
-            "rows": chosen,
-            "state": state,
-            "tokenizer": tokenizer,
-            "tokens": tokens or (),
-        }
-        batch = show_batch(load_pipeline(pipeline), step, images=html is not None, **options)
+        batch = show_batch(
+            load_pipeline(pipeline),
+            step,
+            rows=chosen,
+            state=state,
+            tokenizer=tokenizer,
+            tokens=tokens or (),
+            images=html is not None,
+        )
         if html:
             html.write_text(batch_page(batch, pipeline), encoding="utf-8")
         return batch
@@ -131,13 +133,12 @@ def profile(
     from meshfeed.insight.pipelines import load_pipeline
     from meshfeed.insight.profile import profile_pipeline
 
-    given: dict[str, Any] = {
-        "seconds": seconds,
-        "steps": steps,
-        "workers": workers,
-        "num_workers": num_workers,
-    }
-    _answer(lambda: profile_pipeline(load_pipeline(pipeline), **given), print_profile, as_json)
+    def find() -> dict[str, Any]:
+        return profile_pipeline(
+            load_pipeline(pipeline), seconds=seconds, steps=steps, workers=workers, num_workers=num_workers
+        )
+
+    _answer(find, print_profile, as_json)
 
 
 @app.command(epilog=_example("plan train.py:batches --mesh data=16,model=4 --hosts 8"))
@@ -151,6 +152,9 @@ def plan(
             metavar="NAMES", help="The axes that split rows, as in data,fsdp. By default data, or the first."
         ),
     ] = None,
+    reading_hosts: Annotated[
+        str | None, Option(metavar="HOSTS", help="How many hosts read data, or their indices, as in 0,4.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show which host of a cluster would hold and compute which rows."""
@@ -161,15 +165,19 @@ def plan(
     shape = arguments.mesh_shape(mesh)
     names = batch_axes or ("data" if "data" in shape else next(iter(shape)))
     axes = [name.strip() for name in names.split(",")]
-    _answer(lambda: plan_hosts(load_pipeline(pipeline), shape, hosts, axes), print_plan, as_json)
+    readers = arguments.reading_hosts(reading_hosts)
+    _answer(lambda: plan_hosts(load_pipeline(pipeline), shape, hosts, axes, readers), print_plan, as_json)
 
 
 @app.command(epilog=_example("demo"))
-def demo() -> None:
+def demo(as_json: AsJson = False) -> None:
     """Train a tiny language model on 8 CPU devices, stop, and resume."""
-    from meshfeed.cli.demo import demo
+    from meshfeed.cli.demo import run_demo
 
-    demo()
+    if as_json:
+        _answer(run_demo, print, as_json)
+    else:
+        run_demo()  # it reports as it goes
 
 
 def _answer(find: Callable[[], dict[str, Any]], display: Callable[[Any], None], as_json: bool) -> None:

@@ -61,3 +61,11 @@ def row_ranges(text: str | None) -> list[range]:
     if len(ranges) < len(parts) or not all(ranges):
         raise ValueError(f"--rows must list rows or rising ranges, as in 0-3,17, but is {text!r}.")
     return ranges
+
+
+def reading_hosts(text: str | None) -> int | list[int] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9]+(,[0-9]+)*,?", text):
+        raise ValueError(f"--reading-hosts must be a count, as in 2, or indices, as in 0,4, but is {text!r}.")
+    return [int(host) for host in text.split(",") if host] if "," in text else int(text)

@@ -65,7 +65,8 @@ def print_profile(report: Report) -> None:
         table(["part of the mix", unit, "share", "epoch"], parts, right=[unit, "share", "epoch"])
     memory = report["memory"]
     say()
-    say(f"Slowest step: {_short_label(max(report['pipeline'], key=lambda step: step['seconds']))}", "bold")
+    slowest = max(report["pipeline"], key=lambda step: step["seconds"])
+    say(f"Slowest step: {slowest['name']}", "bold")
     say(
         f"This process used {report['cores_used']:.1f} of {counted(report['cores'], 'core')} and at most "
         f"{size(memory['peak_resident_bytes'])} of memory. Decoded chunks took {size(memory['chunk_bytes'])}, "
@@ -116,20 +117,13 @@ def _field_cells(field: Report) -> list[str]:
     return [field["name"], types or "null", *lengths, f"{field['missing']:,}"]
 
 
-def _short_label(step: Report) -> str:
-    """A function's name tells steps apart; the arguments of a built-in step only fill the line."""
-    return step["step"] if "=" in step["label"] or step["label"].endswith("()") else step["label"]
-
-
 def _step_cells(step: Report) -> list[str]:
     counts = [f"{step['fill']:.1%} full"] if "fill" in step else []
     counts += [counted(step[name], noun) for name, noun in _COUNTS.items() if step.get(name)]
     counts += [f"epoch {step['epoch']}"] if "epoch" in step else []
-    timing = ["", "", "", ""]
-    if step["seconds"]:
-        rate = step["rows_per_second"] or 0
-        timing = [f"{step['seconds']:.3f}", f"{step['time_share']:.0%}", f"{step['rows']:,}", f"{rate:,.0f}"]
-    return [_short_label(step), *timing, ", ".join(counts)]
+    timing = [f"{step['seconds']:.3f}", f"{step['time_share']:.0%}"] if step["seconds"] else ["", ""]
+    output = [f"{step['rows']:,}", f"{step['rows_per_second']:,.0f}"] if step["rows_per_second"] else ["", ""]
+    return [step["name"], *timing, *output, ", ".join(counts)]
 
 
 def _ranges(ranges: Sequence[Sequence[int]]) -> str:

@@ -37,12 +37,12 @@ def _speed(report: Figures, figures: Mapping[Node, Figures]) -> Iterator[str]:
     busy = sum(other["seconds"] for other in figures.values())
     if busy < LEAST_TIME_SHARE * report["seconds"]:
         yield (
-            f"The steps worked for only {busy:.2f} s of {report['seconds']:.2f} s. The rest went to starting "
-            "workers, and to assembling and handing out batches. A larger batch spreads the cost of each."
+            f"No step is slow: they worked for only {busy:.2f} s of {report['seconds']:.2f} s. The rest went to "
+            "starting workers, copying rows into batches and handing those out."
         )
         return
     if its["time_share"] >= LEAST_TIME_SHARE:
-        lead = f"{_name(step)} takes {its['time_share']:.0%} of the steps' time."
+        lead = f"`{its['name']}` takes {its['time_share']:.0%} of the steps' time."
         yield " ".join([lead, *_workers(report, step), *_less_work(step, list(figures))])
     if (startup := report["startup_seconds"] / report["seconds"]) > 0.25 and not report["reached_end"]:
         yield f"Filling the buffers took {startup:.0%} of this run, which skews the shares. Raise `--seconds`."
@@ -58,15 +58,15 @@ def _workers(report: Figures, step: Node) -> Iterator[str]:
             f"The loader used {used:.2f} cores, so its threads mostly wait. Raise `num_workers`; try it "
             f"with `--num-workers {more}`."
         )
-    elif free < 0.7 * cores:
-        yield f"Other programs leave only {free:.1f} of {cores} cores free, which slows every step."
-    elif count < cores:
-        yield f"`num_workers` is {count} on {cores} cores: leave it out to use them all."
-    elif runs_user_code(step) and used < 1.2 < free:
+    elif runs_user_code(step) and count > 1 and used < 1.2 and free > 1.5 * used:
         yield (
             f"The {count} threads used {used:.1f} cores between them, as happens when a function holds the GIL. "
             'Pass `workers="processes"` to the loader; try it with `--workers processes`.'
         )
+    elif free < 0.7 * cores and used > 0.6 * free:
+        yield f"Other programs leave only {free:.1f} of {cores} cores free, which slows every step."
+    elif count < cores:
+        yield f"`num_workers` is {count} on {cores} cores: leave it out to use them all."
     elif used > 0.85 * cores:
         yield f"The threads used {used:.1f} of {cores} cores, so more workers on this machine will not help."
 
@@ -82,6 +82,8 @@ def _less_work(step: Node, steps: Sequence[Node]) -> Iterator[str]:
             yield "It decodes every column, even those that `select` drops: pass `columns=` to `mf.read`."
     if "repeat" not in earlier | later or earlier & {"pack", "batch", "bucket", "cache"}:
         return
+    if "repeat" in earlier and "map_with_index" in {step.name, *earlier}:  # its results may differ by epoch
+        return
     if step.random_steps == 0 and (runs_user_code(step) or step.name in ("tokenize", "chat", "decode_image")):
         yield "It runs again every epoch: put it and `cache` before `shuffle` and `repeat` to run it once."
     elif step.name == "decode_image" and not (step.parents[0].random_steps or step.name in earlier):
@@ -94,7 +96,10 @@ def _less_work(step: Node, steps: Sequence[Node]) -> Iterator[str]:
 def _fill(step: Node, its: Figures) -> Iterator[str]:
     if its.get("fill", 1) >= LEAST_FILL:
         return
-    lead, arguments = f"{_name(step)} leaves {1 - its['fill']:.0%} of its cells as padding.", step.arguments()
+    lead, arguments = (
+        f"`{its['name']}` leaves {1 - its['fill']:.0%} of its cells as padding.",
+        step.arguments(),
+    )
     if step.name == "bucket":
         yield f"{lead} Add `boundaries` just above the common lengths; `meshfeed inspect` shows lengths."
     elif its["rows"] < LEAST_PACKED_ROWS:
@@ -103,29 +108,31 @@ def _fill(step: Node, its: Figures) -> Iterator[str]:
         yield f"{lead} `max_segments={most}` closes a row at that many documents: raise it, or lower `length`."
     elif isinstance(arguments["length"], dict):
         yield f"{lead} A row closes when one field is full: set the lengths in the ratio of the fields' tokens."
+    elif arguments["strategy"] == "first_fit":
+        yield f'{lead} Raise `length`, or try `strategy="best_fit"`.'
+    elif step.follows("chat"):  # a conversation must not be cut
+        yield f"{lead} Raise `length`."
     else:
         yield f'{lead} Raise `length`, or pass `strategy="concat"`, which fills rows by cutting documents.'
 
 
 def _losses(step: Node, its: Figures, figures: Mapping[Node, Figures]) -> Iterator[str]:
     if truncated := its.get("truncated_tokens"):
-        yield f"{_name(step)} cut off {truncated:,} tokens. Raise `length` to keep them."
+        yield f"`{its['name']}` cut off {truncated:,} tokens. Raise `length` to keep them."
     if skipped := its.get("skipped_images"):
-        yield f'{_name(step)} skipped {skipped:,} bad images. With `on_error="raise"` it names the first.'
+        yield f'`{its["name"]}` skipped {skipped:,} bad images. With `on_error="raise"` it names the first.'
     if not (dropped := its.get("dropped_rows")):
         return
     if step.name == "batch":
         yield f"`drop_remainder` dropped the last {dropped:,} rows. `pad=True` keeps them, as evaluation needs."
     elif step.name in ("pack", "pad"):
-        yield f"{_name(step)} dropped {dropped:,} rows that were too long. Raise `length` to keep them."
+        yield f"`{its['name']}` dropped {dropped:,} rows that were too long. Raise `length` to keep them."
     elif (share := dropped / (dropped + its["rows"])) >= 0.5:
-        earlier = [other for other in step.parents[0].walk() if other.parents and other in figures]
-        if costly := [other for other in earlier if figures[other]["time_share"] >= LEAST_TIME_SHARE]:
+        earlier = (figures[other] for other in step.parents[0].walk() if other.parents and other in figures)
+        if costly := next(
+            (other["name"] for other in earlier if other["time_share"] >= LEAST_TIME_SHARE), None
+        ):
             yield (
-                f"{_name(step)} drops {share:.0%} of its rows after {_name(costly[0])} has worked on them. "
+                f"`{its['name']}` drops {share:.0%} of its rows after `{costly}` has worked on them. "
                 "If it does not need that result, move it earlier."
             )
-
-
-def _name(step: Node) -> str:
-    return f"`{step.label() if runs_user_code(step) else step.name}`"

@@ -34,7 +34,12 @@ def inspect_files(paths: Sequence[str], options: dict[str, Any], rows: int) -> d
         sampled += 1
         if sampled >= rows and time.monotonic() > deadline:
             break
-    fields = [_field(name, values, sampled) for name, values in seen.items()]
+    fields = [
+        _field(name, values, sampled)
+        for name, values in seen.items()
+        # A dict that is None in some rows is no field of its own: its leaves count as missing there.
+        if values or not any(other.startswith(f"{name}.") for other in seen)
+    ]
     return _extent(source) | {"sampled_rows": sampled, "fields": fields, "first_rows": first}
 
 

@@ -16,27 +16,30 @@ MOST_DEVICES = 1 << 20
 
 
 def plan_hosts(
-    pipeline: Pipeline, mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]
+    pipeline: Pipeline,
+    mesh: Mapping[str, int],
+    hosts: int,
+    batch_axes: Sequence[str],
+    reading_hosts: int | Sequence[int] | None,
 ) -> dict[str, Any]:
     """Each host has an equal run of the mesh's devices, as in `Mesh(np.reshape(jax.devices(), shape), names)`."""
     root, holders = own_steps(pipeline, "plan"), _holders(mesh, hosts, batch_axes)
-    shape, talks = batch_shape(root), hosts > 1
-    layout = RowLayout(shape, len(holders), range(len(holders)))
-    ownership.check_fixed_shapes(root, layout, reading_hosts=False)
-    shards: list[list[int]] = [[] for _ in range(hosts)]
+    shape, talks, reading = batch_shape(root), hosts > 1, _reading(holders, reading_hosts)
+    layout, size = RowLayout(shape, len(holders), reading), shape[-1]
+    ownership.check_fixed_shapes(root, layout, reading_hosts=reading_hosts is not None)
+    shards_on: list[list[int]] = [[] for _ in range(hosts)]
     for shard, its_hosts in enumerate(holders):
         for host in its_hosts:
-            shards[host].append(shard)
+            shards_on[host].append(shard)
 
-    last = next((step for step in reversed([*root.walk()]) if isinstance(step, Batch)), None)
-    feeds, advice, votes = last.feeds if last else 1, None, False
+    batches = [step for step in root.walk() if isinstance(step, Batch)]
+    feeds, advice, votes = batches[-1].feeds if batches else 1, None, False
     entries: list[dict[str, Any]] = []
-    for host, held in enumerate(shards):
-        physical = layout.rows_of(held)
+    for host, shards in enumerate(shards_on):
+        physical = layout.rows_of(shards)
         rows = layout.logical_rows(physical)
         own = ownership.own_rows(root, rows, talks=talks)
-        computed = ownership.computed_rows(own, shape[-1])
-        advice = advice or ownership.repeated_work(own, shape[-1], len(rows), talks=talks)
+        advice = advice or ownership.repeated_work(own, size, len(rows), talks=talks)
         votes |= bool(own and own.open_ended)
         entries.append(
             {
@@ -45,33 +48,44 @@ def plan_hosts(
                 "real_rows": len(rows),
                 "padding_rows": len(physical) - len(rows),
                 "feeds": _ranges(np.array(own.feeds if own else range(feeds), int)),
-                "computed_rows": computed,
+                "computed_rows": ownership.computed_rows(own, size),
             }
         )
     notes = [f"A host {advice}"] if advice else []
-    if (copies := max(map(len, holders))) > 1:
-        others = ", ".join(axis for axis, size in mesh.items() if axis not in batch_axes and size > 1)
+    if (copies := max(len(holders[shard]) for shard in reading)) > 1:
+        others = ", ".join(axis for axis, devices in mesh.items() if axis not in batch_axes and devices > 1)
         notes.append(
             f"Up to {copies} hosts hold the same rows, because devices that differ only in {others} lie on "
             "different hosts. Each of them computes those rows."
         )
     if votes:
-        notes.append("No host sees the end of this stream alone, so the hosts exchange a flag at every step.")
+        notes.append(
+            "A host cannot see the end of this stream alone, so the hosts exchange a flag at every step."
+        )
     return {
         "mesh": dict(mesh),
         "batch_axes": list(batch_axes),
         "shards": layout.shards,
         "logical_shape": list(shape),
         "physical_shape": list(layout.physical_shape),
-        "padding_rows": layout.physical_shape[-1] - shape[-1],
+        "padding_rows": layout.physical_shape[-1] - size,
         "feeds": feeds,
-        "work_factor": sum(entry["computed_rows"] for entry in entries) / shape[-1],
+        "work_factor": sum(entry["computed_rows"] for entry in entries) / size,
         "hosts": entries,
         "notes": notes,
     }
 
 
-def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> list[list[int]]:
+def _reading(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> Sequence[int]:
+    """The shards that hold real rows."""
+    if reading_hosts is None:
+        return range(len(holders))
+    from meshfeed.mesh.dispatcher import _reading_shards  # it imports JAX
+
+    return _reading_shards(holders, reading_hosts)
+
+
+def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> list[set[int]]:
     """For each shard of the batch axis, the hosts that hold it."""
     devices = math.prod(mesh.values())
     if devices > MOST_DEVICES:
@@ -85,7 +99,7 @@ def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> 
     host_of = (np.arange(devices) // (devices // hosts)).reshape(tuple(mesh.values()))
     by_shard = np.moveaxis(host_of, [list(mesh).index(axis) for axis in batch_axes], range(len(batch_axes)))
     shards = math.prod(mesh[axis] for axis in batch_axes)
-    return [sorted(set(row)) for row in by_shard.reshape(shards, -1).tolist()]
+    return [set(row) for row in by_shard.reshape(shards, -1).tolist()]
 
 
 def _ranges(numbers: np.ndarray) -> list[list[int]]:

@@ -1,27 +1,26 @@
 """Runs a pipeline as fast as it goes, and reads from `stats()` where the time and the rows went."""
 
-import copy
 import hashlib
 import math
 import resource
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from loky import cpu_count
 
+from meshfeed.core.node import Node
 from meshfeed.core.report import TOTALS
 from meshfeed.insight.advice import advise
-from meshfeed.insight.pipelines import Pipeline, own_steps
+from meshfeed.insight.pipelines import Pipeline, own_steps, with_workers, workers_of
 from meshfeed.loader import Loader
-from meshfeed.workers.pools import pool_factory
+from meshfeed.workers.watch import runs_user_code
 
 _SAMPLE_SECONDS = 0.1
 _STEADY_SECONDS = 0.5  # a shorter run is timed from its start, or prefetched batches would flatter it
 _PROBE_SECONDS = 0.3
 _BUFFERS = ("chunk_bytes", "spilled_bytes")
-_POOLS = {"thread_pool": "threads", "Processes": "processes", "RayTasks": "ray"}
 
 
 def profile_pipeline(
@@ -29,11 +28,8 @@ def profile_pipeline(
 ) -> dict[str, Any]:
     """Take batches until `seconds` after the first, or until `steps` or the end, with no trainer to wait for."""
     root = own_steps(pipeline, "profile")
-    loader = copy.copy(pipeline) if isinstance(pipeline, Loader) else Loader(pipeline)
-    kind, count = _pool_of(loader)
-    if workers is not None or num_workers is not None:
-        loader._pool = pool_factory(workers or kind, count if num_workers is None else num_workers)
-        kind, count = _pool_of(loader)
+    loader = with_workers(pipeline, workers, num_workers)
+    kind, count = workers_of(loader)
 
     began = time.perf_counter()
     with iter(loader) as batches:  # kernels compile here, so that no step is blamed for it
@@ -44,7 +40,9 @@ def profile_pipeline(
 
     figures = stats["pipeline"]
     busy = sum(step["seconds"] for step in figures)
-    for step in figures:
+    visible = [node for node in dict.fromkeys(root.walk()) if not node.hidden]
+    for node, step in zip(visible, figures, strict=True):
+        step["name"] = _short_name(node)
         step["time_share"] = step["seconds"] / (busy or 1)
         step["rows_per_second"] = step["rows"] / step["seconds"] if step["rows"] and step["seconds"] else None
     rate = timing["steps_per_second"]
@@ -62,42 +60,56 @@ def profile_pipeline(
         "memory": {"peak_resident_bytes": _peak_resident_bytes(), **buffers},
         "pipeline": figures,
     }
-    visible = [step for step in dict.fromkeys(root.walk()) if not step.hidden]
     return report | {"advice": advise(report, visible)}
+
+
+class _Moment(NamedTuple):
+    steps: int
+    wall: float
+    cpu: float
+
+    @classmethod
+    def after(cls, steps: int) -> "_Moment":
+        return cls(steps, time.perf_counter(), time.process_time())
 
 
 def _measure(
     loader: Loader, seconds: float, steps: int | None
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, int]]:
+    """One pass: its last `stats()`, its timing, and the most that its buffers held."""
     buffers, taken, ended, due = dict.fromkeys(_BUFFERS, 0), 0, True, 0.0
-    start = first = time.perf_counter(), time.process_time(), 0
+    start = first = _Moment.after(0)
     with iter(loader) as batches:
         for taken, _ in enumerate(batches, 1):
             now = time.perf_counter()
             if taken == 1:
-                first = now, time.process_time(), 1
+                first = _Moment.after(1)
             if now >= due:
                 stats, due = batches.stats(), now + _SAMPLE_SECONDS
                 buffers = {name: max(peak, stats[name]) for name, peak in buffers.items()}
-            if taken == steps or (taken > 1 and now - first[0] >= seconds):
+            if taken == steps or (taken > 1 and now - first.wall >= seconds):
                 ended = False
                 break
-        now, cpu, stats = time.perf_counter(), time.process_time(), batches.stats()
-    since, cpu_since, uncounted = first if now - first[0] >= _STEADY_SECONDS and taken > 1 else start
+        end, stats = _Moment.after(taken), batches.stats()
+    since = first if end.wall - first.wall >= _STEADY_SECONDS and taken > 1 else start
     timing = {
-        "seconds": now - start[0],
-        "startup_seconds": first[0] - start[0],
+        "seconds": end.wall - start.wall,
+        "startup_seconds": first.wall - start.wall,
         "reached_end": ended,
-        "steps_per_second": (taken - uncounted) / (now - since),
-        "cores_used": (cpu - cpu_since) / (now - since),
+        "steps_per_second": (end.steps - since.steps) / (end.wall - since.wall),
+        "cores_used": (end.cpu - since.cpu) / (end.wall - since.wall),
     }
     return stats, timing, buffers
 
 
-def _pool_of(loader: Loader) -> tuple[str, int | None]:
-    """The loader's `workers` and `num_workers`."""
-    pool: Any = loader._pool
-    return (_POOLS[pool.func.__name__], pool.keywords["count"]) if hasattr(pool, "func") else ("threads", 0)
+def _short_name(step: Node) -> str:
+    """A function or a file tells steps apart; the arguments of a built-in step only fill the line."""
+    if runs_user_code(step):
+        return step.label()
+    if not step.parents and (files := getattr(step.sources[0], "files", None)):
+        first = "/".join(str(files[0]).split("/")[-2:])
+        return f"{step.name}({first}{', …' if len(files) > 1 else ''})"
+    return step.name
 
 
 def _free_cores() -> float:
