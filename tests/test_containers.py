@@ -80,7 +80,6 @@ def test_a_damaged_index_in_a_read_only_folder_is_passed_over(tmp_path):
     assert run_after(read_only("index"), EVERY_FILE, tmp_path).splitlines()[1:] == ["a.txt 2000"]
 
 
-@pytest.mark.xfail(reason="Numba finds no folder for its cache, and raises", strict=True)
 def test_the_package_and_the_home_folder_may_be_read_only(tmp_path):
     (tmp_path / "package").symlink_to(Path(mf.__file__).parent)
     (tmp_path / "home").mkdir()

@@ -184,22 +184,9 @@ FILES = {
     "nulls.arrow": (lambda: arrow(one_list(pa.Array.from_buffers(pa.null(), 1 << 30, [None]))), UNPACKS),
 }
 
-UNGUARDED = {
-    *(
-        "false-size.npz",
-        "long-header.npz",
-        "false-footer.parquet",
-        "views.arrow",
-        "runs.arrow",
-        "nulls.arrow",
-    ),
-    *("prefixes.parquet", "varied-dictionary.parquet"),
-}
-
 
 @pytest.mark.parametrize("name", FILES)
-def test_a_small_file_cannot_fill_the_memory(read_capped, tmp_path, request, name):
-    request.applymarker(pytest.mark.xfail(name in UNGUARDED, reason="only the cap stops it", strict=True))
+def test_a_small_file_cannot_fill_the_memory(read_capped, tmp_path, name):
     contents, cause = FILES[name]
     (tmp_path / name).write_bytes(contents())
     answer = read_capped(tmp_path / name)

@@ -15,7 +15,7 @@ import numpy as np
 from meshfeed.core.driver import Driver, Inline, Workers
 from meshfeed.core.errors import StateError, whole_number
 from meshfeed.core.jobs import Ownership, Run
-from meshfeed.core.memory import release_idle
+from meshfeed.core.memory import keep_small_arrays, release_idle
 from meshfeed.core.report import report
 from meshfeed.core.request import Scope
 from meshfeed.core.spans import Cursor, Reader, Span
@@ -189,6 +189,7 @@ class DatasetIterator:
     def _start(self) -> Iterator[Delivery]:
         if self._workers is None:
             self._workers = self._make_workers(self._run)
+            keep_small_arrays()
             self._storage.callback(release_idle)
             self._pool.callback(self._workers.close)
         driver = Driver(self._run, self._workers, self._tally)

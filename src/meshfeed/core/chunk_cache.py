@@ -1,5 +1,7 @@
 """Decoded chunks, kept only while a reader is still picking rows from them."""
 
+import contextlib
+import itertools
 import logging
 import tempfile
 import threading
@@ -15,6 +17,8 @@ from meshfeed.core.stored import map_file, read_column, write_column
 MEMORY_BYTES = 256 << 20
 SPILL_BYTES = 12 << 30
 SMALLEST_SPILLED_BYTES = 256 << 10  # keeps the number of maps under the kernel's limit
+
+Clock = tuple[int, int]  # a reader's reads and rows so far
 
 logger = logging.getLogger("meshfeed")
 
@@ -33,9 +37,7 @@ class _Entry:
         self.decoding = threading.Lock()
         self.column: Column | None = None
         self.nbytes, self.spilled = 0, False
-        self.expected_until: dict[
-            Hashable, tuple[int, int]
-        ] = {}  # by reader: the clock until which it may return
+        self.expected_until: dict[Hashable, Clock] = {}  # by reader: until when it may return
 
 
 class ChunkCache:
@@ -55,7 +57,7 @@ class ChunkCache:
         self._unswept = 0  # new chunks since the last look for abandoned ones
         self._lock = threading.Lock()
         self._entries: OrderedDict[tuple[Source, int], _Entry] = OrderedDict()
-        self._clocks: dict[Hashable, tuple[int, int]] = {}  # by reader: reads and rows so far
+        self._clocks: dict[Hashable, Clock] = {}
 
     @property
     def nbytes(self) -> dict[str, int]:
@@ -82,22 +84,41 @@ class ChunkCache:
         if len(missing) > 1 and source.concurrent_reads > 1:
             with ThreadPoolExecutor(source.concurrent_reads, "meshfeed-fetch") as pool:
                 list(pool.map(lambda job: self._decode(source, *job, wait=True), missing))
-        for wait in (False, True):  # first those that no other thread has begun, so that threads share them
-            for chunk, entry in missing:
-                self._decode(source, chunk, entry, wait=wait)
+        for chunk, entry in missing:  # first those that no other thread has begun, so that threads share them
+            self._decode(source, chunk, entry, wait=False)
+        if len(chunks) <= 2 and not spread.window_rows and any(entry.column is None for _, entry in missing):
+            self._decode_next(source, max(chunks), reader)
+        for chunk, entry in missing:
+            self._decode(source, chunk, entry, wait=True)
         with self._lock:
             for chunk, entry in zip(chunks, entries, strict=True):
                 if entry.unread <= 0 and self._entries.get((source, chunk)) is entry:
                     self._drop((source, chunk))
         return [entry.column for entry in entries if entry.column is not None]
 
-    def _claim(self, source: Source, chunk: int, rows: int, reader: Hashable, spread: Spread) -> _Entry:
+    def _decode_next(self, source: Source, chunk: int, reader: Hashable) -> None:
+        """Rather than wait for another thread, decode a chunk that a reader in order will soon come to."""
+        assert source.chunks is not None
+        offsets, sizes = source.chunks.offsets, source.chunks.sizes
+        with self._lock:
+            later = next(c for c in itertools.count(chunk + 1) if (source, c) not in self._entries)
+            if later == len(sizes) or sizes[chunk + 1 : later + 1].sum() > self._limit[False]:
+                return
+            entry, (reads, served) = self._entry(source, later), self._clocks[reader]
+            entry.expected_until[reader] = reads + 4, served + int(offsets[later + 1] - offsets[chunk])
+        with contextlib.suppress(Exception):  # it raises again when its rows are asked for
+            self._decode(source, later, entry, wait=False)
+
+    def _entry(self, source: Source, chunk: int) -> _Entry:
         key = source, chunk
         if key not in self._entries:
             assert source.chunks is not None
             self._entries[key] = _Entry(int(source.chunks.offsets[chunk + 1] - source.chunks.offsets[chunk]))
         self._entries.move_to_end(key)
-        entry = self._entries[key]
+        return self._entries[key]
+
+    def _claim(self, source: Source, chunk: int, rows: int, reader: Hashable, spread: Spread) -> _Entry:
+        entry = self._entry(source, chunk)
         entry.unread -= rows
         # A chunk is due once in `open rows / its rows` rows. After 32 missed turns, it is not coming up again.
         patience = 32 * spread.window_rows * spread.feeds // entry.rows + 2 * spread.batch_rows

@@ -68,6 +68,11 @@ def _fresh_pages(size: int) -> np.ndarray:
     return np.frombuffer(pages, np.uint8)
 
 
+def keep_small_arrays() -> None:
+    """glibc hands freed memory back, to fault it in again for the next job, until it has freed a large block."""
+    np.empty(16 << 20, np.uint8)
+
+
 def release_idle() -> None:
     """Give unused storage, ours and Arrow's, back to the system."""
     _idle.clear()

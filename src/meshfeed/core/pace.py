@@ -4,7 +4,8 @@ import time
 
 from meshfeed.core.jobs import Outcome
 
-FIRST_ROWS, MOST_ROWS = 32, 1 << 17
+FIRST_ROWS, MOST_ROWS = 32, 1 << 16
+GROWTH = 32  # at most, from one job to the next
 JOB_CPU_SECONDS, JOB_WALL_SECONDS = 0.04, 1.0
 SMALL_JOB_BYTES, JOB_BYTES = 2 << 20, 8 << 20  # below the first, a job's fixed costs begin to show
 # For the blocks in flight at one stage, over all feeds and parts of a mix. Only small jobs get the most.
@@ -18,8 +19,10 @@ class Pace:
 
     def __init__(self, workers: int, lanes: int, grain: int, fixed_rows: int | None) -> None:
         self.grain, self._lanes, self._fixed = grain, lanes, bool(fixed_rows)
-        self.ahead = self._most_ahead = -(-(workers + min(workers, 2 + workers // 2)) // lanes)
-        self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self.ahead + 1)
+        self._most_ahead = -(-(workers + min(workers, 2 + workers // 2)) // lanes)
+        # While jobs grow, none waits in the queue: it would be as small as the last.
+        self.ahead = self._least_ahead = min(self._most_ahead, max(1, workers // lanes - 1))
+        self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self._most_ahead + 1)
         usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
         self._job_bytes = self._usual_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
         self._timely = self._wish
@@ -48,8 +51,10 @@ class Pace:
         by_wall = rows * JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds)
         # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
         by_time = max(min(by_cpu, by_wall), self._timely / 2)
-        self._timely = max(1, int(min(by_time, max(self._timely, 8 * rows), MOST_ROWS)))
+        self._timely = max(1, int(min(by_time, max(self._timely, GROWTH * rows), MOST_ROWS)))
         self._wish = max(1, int(min(by_bytes, self._timely)))
+        if self.rows > 4 * rows:
+            self.ahead = min(self.ahead, self._least_ahead)
 
     def _follow_rate(self) -> None:
         self._jobs += 1

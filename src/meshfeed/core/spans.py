@@ -1,6 +1,8 @@
 """Streams are iterators of spans. A *cursor* is JSON that says how far one has come; None is its start."""
 
 import bisect
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -61,33 +63,45 @@ class Reader:
         self.error: Exception | None = None
         self.ended = False  # by running out or by an error
         self._spans, self._mark = spans, lambda: cursor
-        self._span: Span | None = None
-        self._row = 0
+        self._held: deque[Span] = deque()
+        self._row = self._rows = 0  # those taken of the first held span, and those left in all
 
     def available(self) -> int:
         """The rows left in the current span, after waiting for a span if need be. 0 is the end."""
-        if self._span is None and not self.ended:
-            try:
-                self._span, self._row = next(self._spans), 0
-            except StopIteration:
-                self.ended = True
-            except Exception as error:
-                self.ended, self.error = True, error
-        return len(self._span.block) - self._row if self._span else 0
+        if not self._held:
+            self._pull()
+        return len(self._held[0].block) - self._row if self._held else 0
+
+    def ready(self, least: int, most: int, deadline: float) -> int:
+        """How many of `most` rows `take` can be asked for at once. Past `least`, it waits until `deadline`."""
+        while self._rows < (most if time.monotonic() < deadline else least) and self._pull():
+            pass
+        return most if self.ended else min(most, self._rows)
 
     def take(self, count: int) -> tuple[list[Block], Trail]:
         """The next `count` rows, or all that are left, as slices of the spans that held them."""
         blocks, trail = [], Trail(self._mark)
         while trail.count < count and (left := self.available()):
-            assert self._span is not None
-            start, stop = self._row, self._row + min(left, count - trail.count)
-            blocks.append(self._span.block.slice(start, stop))
-            trail.extend(self._span.cursor, start, stop)
-            self._row = stop
+            span, start, stop = self._held[0], self._row, self._row + min(left, count - trail.count)
+            blocks.append(span.block.slice(start, stop))
+            trail.extend(span.cursor, start, stop)
+            self._row, self._rows = stop, self._rows - (stop - start)
             if stop - start == left:
-                self._span = None
+                self._held.popleft()
+                self._row = 0
         self._mark = trail.mark(trail.count)
         return blocks, trail
+
+    def _pull(self) -> bool:
+        if not self.ended:
+            try:
+                self._held.append(next(self._spans))
+                self._rows += len(self._held[-1].block)
+            except StopIteration:
+                self.ended = True
+            except Exception as error:
+                self.ended, self.error = True, error
+        return not self.ended
 
     def raise_error(self) -> None:
         if self.error:

@@ -27,6 +27,11 @@ class ArrayHeader:
         first = stream.tell()
         try:
             read = npy.read_array_header_1_0 if npy.read_magic(stream)[0] == 1 else npy.read_array_header_2_0
+            if read is npy.read_array_header_2_0:  # NumPy reads up to 4 GiB before it looks at the limit
+                field = stream.read(4)
+                if (length := int.from_bytes(field, "little")) > _MOST_HEADER_BYTES:
+                    raise ValueError(f"it claims {length:,} bytes")
+                stream.seek(-len(field), 1)
             shape, fortran_order, dtype = read(stream, _MOST_HEADER_BYTES)
         except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
             raise DataError(

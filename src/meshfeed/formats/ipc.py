@@ -16,6 +16,7 @@ from meshfeed.formats.storage import File
 from meshfeed.formats.tables import (
     TableFormat,
     arrow_errors,
+    implied_bytes,
     repeated_bytes,
     schema_from_text,
     schema_to_text,
@@ -34,7 +35,7 @@ class ArrowIpc(TableFormat):
 
     name = "arrow"
     suffixes = (".arrow", ".arrows", ".feather", ".ipc")
-    index_version = 2
+    index_version = 3
     maps_chunks = True
 
     def index(self, file: File) -> Index:
@@ -73,14 +74,17 @@ class ArrowIpc(TableFormat):
             if index.meta["kind"] == "file":
                 with _open(file) as stream:
                     reader = pa.ipc.open_file(stream, options=_one_thread())
-                    batches = [reader.get_batch(number) for number in range(start, stop)]
-            elif index.meta["kind"] == "whole":
-                batches = list(pa.ipc.open_stream(_range(file, start, stop), options=_one_thread()))
+                    table = pa.Table.from_batches(map(reader.get_batch, range(start, stop)))
+            elif file.is_local:
+                with _open(file) as stream:
+                    messages = pa.BufferReader(stream.read_buffer(stop))
+                reader = pa.ipc.open_stream(messages, options=_one_thread())
+                messages.seek(max(start, messages.tell()))
+                table = reader.read_all()
             else:
-                schema = schema_from_text(index.meta["schema"])
-                messages = pa.ipc.MessageReader.open_stream(_range(file, start, stop))
-                batches = [pa.ipc.read_record_batch(message, schema) for message in messages]
-            return self.conform(pa.Table.from_batches(batches))
+                schema = schema_from_text(index.meta["schema"]).serialize().to_pybytes() if start else b""
+                table = pa.ipc.open_stream(schema + file.read(start, stop), options=_one_thread()).read_all()
+            return self.conform(table)
 
 
 def _one_thread() -> pa.ipc.IpcReadOptions:
@@ -95,26 +99,21 @@ def _open(file: File) -> pa.NativeFile:
     return pa.memory_map(os.fsencode(file.url)) if file.size >= _MAP_BYTES else pa.BufferReader(file.read())
 
 
-def _range(file: File, start: int, stop: int) -> pa.Buffer:
-    if not file.is_local:
-        return pa.py_buffer(file.read(start, stop))
-    with _open(file) as stream:
-        stream.seek(start)
-        return stream.read_buffer(stop - start)
-
-
 def _group(
     file: File, start: int, batches: Iterable[tuple[pa.RecordBatch, int]]
 ) -> tuple[list[int], list[list[int]]]:
     """The boundaries of chunks, and their rows and bytes, from each batch and the place after it."""
     bounds, chunks = [start], list[list[int]]()
+    implied = 0
     for batch, end in batches:
         if not chunks or chunks[-1][1] >= _CHUNK_BYTES:
             bounds.append(end)
             chunks.append([0, 0])
+            implied = 0
         batch.validate(full=True)  # once, so that reads can trust offsets and UTF-8
         bounds[-1] = end
         size = batch.nbytes + sum(map(repeated_bytes, batch.columns))
         chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + size]
-        check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(chunks[-1]))
+        implied += sum(map(implied_bytes, batch.columns))
+        check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(*chunks[-1], implied))
     return bounds, chunks

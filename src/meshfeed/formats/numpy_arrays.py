@@ -105,8 +105,10 @@ class Npz(_Arrays):
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         with _archive(file) as archive:
-            members = index.meta["members"]
-            return Struct({n: Dense(h.view(archive.read(members[n]))) for n, h in _headers(index).items()})
+            members = {name: archive.getinfo(member) for name, member in index.meta["members"].items()}
+            # With no size, `read` would unpack far past what the member declares.
+            data = {name: archive.open(member).read(member.file_size) for name, member in members.items()}
+            return Struct({name: Dense(header.view(data[name])) for name, header in _headers(index).items()})
 
 
 @contextmanager

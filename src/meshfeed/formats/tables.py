@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -95,6 +96,26 @@ def repeated_bytes(array: pa.Array) -> int:
     return len(array) * array.dictionary.nbytes // max(1, len(array.dictionary))
 
 
+def implied_bytes(array: pa.Array) -> int:
+    """What views, runs and nulls stand for. Only limits count it, since sizes in an index fix the order."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return implied_bytes(array.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(implied_bytes, array.flatten()))
+    if kind in (pa.string_view(), pa.binary_view()):
+        return int(np.frombuffer(array.buffers()[1] or b"", np.uint32)[::4].sum())
+    if not (kind.num_fields and hasattr(array, "values")):
+        return 0
+    values = array.values
+    size = 8 * len(values) if pa.types.is_null(values.type) else implied_bytes(values)
+    if pa.types.is_run_end_encoded(kind):
+        return len(array) * (size + values.nbytes) // max(1, len(values))
+    if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
+        return (pc.sum(array.sizes).as_py() or 0) * (size + values.nbytes) // max(1, len(values))
+    return size
+
+
 @contextlib.contextmanager
 def arrow_errors(what: str) -> Iterator[None]:
     """Turn Arrow's complaints about data into a `DataError` that says where."""
@@ -141,7 +162,8 @@ class TableFormat(Format):
 
     def conform(self, table: pa.Table) -> Struct:
         """A file's rows with the fields and types of all files."""
-        present, fields = set(table.column_names), {}
+        present, fields = set(table.column_names) & set(self.types), {}
+        table = table.select(list(present)).combine_chunks()
         for name, kind in self.types.items():
             values = table[name] if name in present else pa.nulls(len(table), kind)
             try:

@@ -1,5 +1,6 @@
 """Groups of consecutive batches, and the jobs that compute a host's rows of them."""
 
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from meshfeed.core.views import ready_to_stack
 from meshfeed.steps.feeds import Deal
 
 MOST_JOBS_A_ROUND = 8
+ROUND_SECONDS = 0.25  # after which the rows of a slow stream go on as they are
 
 
 class Group(NamedTuple):
@@ -69,13 +71,18 @@ class FeedMerger:
         per_batch, readers = self.per_batch, self.readers.values()
         while True:
             each = max(1, self.pace.rows // max(1, self.deal.slots, per_batch * len(readers) // 4))
-            asked = count = each * (self.jobs_a_round if each > 1 else 1)
+            asked, deadline = each * (self.jobs_a_round if each > 1 else 1), time.monotonic() + ROUND_SECONDS
+            for reader in readers:
+                asked = reader.ready(per_batch, asked * per_batch, deadline) // per_batch
+            count = asked
             taken = [reader.take(asked * per_batch) for reader in readers]
             got = [trail.count for _, trail in taken]
             if readers and not self.deal.open_ended:
                 count = min(got) // per_batch if on_drop else -(-max(got) // per_batch)
             failed = [
-                (n // per_batch, reader) for n, reader in zip(got, readers, strict=True) if reader.error
+                (n // per_batch, reader)
+                for n, reader in zip(got, readers, strict=True)
+                if reader.error and n < asked * per_batch
             ]
             count = min([count, *(batches for batches, _ in failed)])
             if count:
