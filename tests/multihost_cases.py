@@ -27,7 +27,7 @@ from replica_model import run_tf_case, valid_rows
 
 import meshfeed as mf
 from meshfeed.mesh.exchange import Exchange
-from meshfeed.mesh.placement import describe
+from meshfeed.mesh.specs import describe
 
 HOST, HOSTS, DEVICES = jax.process_index(), jax.process_count(), np.array(jax.devices())
 FOLDER = Path(sys.argv[1])

@@ -134,6 +134,7 @@ def test_a_spec_allows_a_short_first_step_and_an_empty_pipeline():
         ([(1,), [np.ones(1, int)]], False, "PyTreeDef"),
         ([1, 2**40], False, "truncate"),
         ([{"name": ["a"]}] * 2, False, "cannot hold"),
+        ([{"x": [[1], [1, 2]]}], False, r"\[\[1\], \[1, 2\]\], whose rows differ in length"),
         ([1, 2], True, "dict batches"),
         ([{"x": [1], "row_mask": [1]}], True, "boolean"),
         ([{"x": [1], "y": [1, 2]}], True, "one row count"),
@@ -151,6 +152,10 @@ def test_bad_arguments():
         mf.Loader.from_function(list, None)
     with pytest.raises(TypeError, match="`spec`"):
         loader_of([], spec={"x": 3})
+    with pytest.raises(TypeError, match="Pass a JAX sharding"):
+        mf.Loader.from_function(list, mf.Rank(0, 2))
+    with pytest.raises(TypeError, match=r"iterable of batches, but returned \{'x'"):
+        next(iter(loader_of({"x": [1, 2]})))
     with pytest.raises(TypeError, match="returned None"):
         next(iter(loader_of(None)))
 

@@ -36,7 +36,7 @@ class Whole:
 
     @cached_property
     def specs(self) -> list[Any]:
-        from meshfeed.mesh.placement import host_spec
+        from meshfeed.mesh.specs import host_spec
 
         return [host_spec(batch, ()) for batch in sample_batches(self.root, None)]
 
@@ -79,7 +79,7 @@ class ToRank(Whole):
 
     @cached_property
     def specs(self) -> list[Any]:
-        from meshfeed.mesh.placement import host_spec
+        from meshfeed.mesh.specs import host_spec
 
         samples = sample_batches(self.root, self.own)
         if self.own is None:
@@ -93,9 +93,11 @@ class ToDevices(Whole):
     """Global `jax.Array`s."""
 
     def __init__(self, root: Step, sharding: Any, reading_hosts: int | Sequence[int] | None) -> None:
-        from meshfeed.mesh.dispatcher import Dispatcher, summarize
+        from meshfeed.mesh.dispatcher import Dispatcher
         from meshfeed.mesh.exchange import Exchange
-        from meshfeed.mesh.placement import DevicePlacement, describe
+        from meshfeed.mesh.placement import DevicePlacement
+        from meshfeed.mesh.shardings import summarize
+        from meshfeed.mesh.specs import describe
 
         super().__init__(root)
         self.dispatcher = dispatcher = Dispatcher(batch_shape(root), sharding, reading_hosts=reading_hosts)

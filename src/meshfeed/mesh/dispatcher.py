@@ -1,70 +1,15 @@
 """Maps a logical batch onto a physical one that divides over the devices, and back."""
 
-import math
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfeed.core.errors import whole_number
 from meshfeed.mesh.rows import RowLayout
-
-
-def as_shardings(sharding: Any) -> Any:
-    """A tree of `Sharding`s, from one, a device, or a tree of either."""
-
-    def check(leaf: Any) -> Sharding:
-        if isinstance(leaf, jax.Device):
-            return SingleDeviceSharding(leaf)
-        if not isinstance(leaf, Sharding):
-            raise TypeError(
-                f"`sharding` must be a `jax.sharding.Sharding`, a device, a tree of them or an `mf.Rank`, "
-                f"but holds {leaf!r}. For a mesh, pass `NamedSharding(mesh, PartitionSpec('data'))`."
-            )
-        return leaf
-
-    return jax.tree.map(check, sharding) if jax.tree.leaves(sharding) else check(sharding)
-
-
-def cut_to_rank(sharding: Sharding, rank: int) -> Sharding:
-    if isinstance(sharding, NamedSharding) and len(sharding.spec) > rank:
-        spec = PartitionSpec(*tuple(sharding.spec)[:rank])
-        return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
-    return sharding
-
-
-def shard_holders(shardings: Any, axis: int) -> list[set[int]]:
-    """For each shard of the batch axis, the hosts with a device that holds its rows in any field."""
-    ranges = set()
-    for sharding in jax.tree.leaves(shardings):
-        size = sharding.num_devices  # every shard count divides this
-        indices: Mapping[Any, Any] = cut_to_rank(sharding, axis + 1).devices_indices_map((size,) * (axis + 1))
-        for device, index in indices.items():
-            start, stop, _ = index[axis].indices(size)
-            ranges.add((start // (stop - start), size // (stop - start), device.process_index))
-    shards = math.lcm(*(count for _, count, _ in ranges))
-    holders: list[set[int]] = [set() for _ in range(shards)]
-    for shard, count, host in ranges:
-        for hosts in holders[shard * shards // count : (shard + 1) * shards // count]:
-            hosts.add(host)
-    return holders
-
-
-def summarize(shardings: Any) -> dict[str, Any]:
-    """JSON that differs between hosts if they would place rows differently."""
-    by_field = []
-    for sharding in jax.tree.leaves(shardings):
-        if isinstance(sharding, NamedSharding):
-            order = zlib.crc32(
-                np.array([device.id for device in sharding.mesh.devices.flat], "<i8").tobytes()
-            )
-            by_field.append(f"{sharding.spec} over {dict(sharding.mesh.shape)}, device order {order:08x}")
-        else:
-            by_field.append(type(sharding).__name__)
-    return {"step": "Loader", "sharding": "; ".join(by_field)}
+from meshfeed.mesh.shardings import as_shardings, shard_holders
 
 
 class Dispatcher:
@@ -135,18 +80,17 @@ class Dispatcher:
 def _reading_shards(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> list[int]:
     hosts = list(dict.fromkeys(host for shard in holders for host in sorted(shard)))
     if reading_hosts is None:
-        readers = hosts
-    elif isinstance(reading_hosts, Sequence):
-        readers = [whole_number("reading_hosts", host) for host in reading_hosts]
+        return list(range(len(holders)))
+    if isinstance(reading_hosts, Sequence):
+        chosen, asked = {whole_number("reading_hosts", host) for host in reading_hosts}, len(reading_hosts)
     else:
-        readers = hosts[: whole_number("reading_hosts", reading_hosts, least=1)]
-    asked = len(readers) if reading_hosts is None or isinstance(reading_hosts, Sequence) else reading_hosts
-    if not asked or len(set(readers) & set(hosts)) < asked:
+        asked = whole_number("reading_hosts", reading_hosts, least=1)
+        chosen = set(hosts[:asked])
+    if not asked or len(chosen.intersection(hosts)) < asked:
         raise ValueError(
             f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a "
             f"count up to {len(hosts)}, or some of those indices, each once."
         )
-    chosen = set(readers)
     shards = [number for number, shard in enumerate(holders) if shard <= chosen]
     if not shards:
         raise ValueError(

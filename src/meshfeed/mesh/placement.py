@@ -1,6 +1,5 @@
 """Turns a host's rows into global `jax.Array`s."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,9 +8,8 @@ from jax.tree_util import keystr
 
 from meshfeed.core.errors import DataError
 from meshfeed.core.memory import allocate
-from meshfeed.core.stacking import map_leaves
-from meshfeed.core.views import is_numeric, show
-from meshfeed.mesh.dispatcher import Dispatcher, cut_to_rank
+from meshfeed.mesh.dispatcher import Dispatcher
+from meshfeed.mesh.specs import global_spec, shape_error
 
 
 class DevicePlacement:
@@ -77,51 +75,6 @@ def to_devices(array: np.ndarray, spec: jax.ShapeDtypeStruct, axis: int, held: n
     return jax.make_array_from_callback(spec.shape, spec.sharding, callback, dtype=spec.dtype)
 
 
-def global_spec(
-    batch: Any, shardings: Any, global_shape: Callable[[tuple[int, ...]], tuple[int, ...]]
-) -> Any:
-    """What a tree of host arrays becomes on the devices."""
-
-    def leaf_spec(path: Any, leaf: Any, sharding: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
-        array = np.asarray(leaf)
-        dtype, shape = device_dtype(array, path), global_shape(array.shape)
-        sharding = cut_to_rank(sharding, len(shape))
-        try:
-            sharding.shard_shape(shape)
-        except ValueError as error:
-            raise ValueError(
-                f"batch{keystr(path)} has the shape {shape}, which does not divide over {sharding}."
-            ) from error
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-
-    try:
-        by_field = jax.tree.broadcast(shardings, batch)
-    except ValueError as error:
-        raise ValueError(
-            f"`sharding` is a tree that does not match the batch, {jax.tree.structure(batch)}. Give it one "
-            "entry for each field, `row_mask` included, or pass a single sharding."
-        ) from error
-    return jax.tree.map_with_path(leaf_spec, batch, by_field)
-
-
-def host_spec(batch: Any, leading: tuple[int, ...]) -> Any:
-    """The spec of a NumPy batch, with other sizes on its first axes."""
-    return map_leaves(
-        lambda x: jax.ShapeDtypeStruct(leading + np.shape(x)[len(leading) :], np.asarray(x).dtype), batch
-    )
-
-
-def device_dtype(array: np.ndarray, path: Any) -> np.dtype:
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=")) if is_numeric(array.dtype) else None
-    if dtype is None or (array.dtype.kind == "c" and dtype.itemsize < array.itemsize):
-        raise DataError(
-            f"batch{keystr(path)} holds {show(array.flat[0]) if array.size else array.dtype}, which a "
-            "device cannot hold as it is. Convert it with `tokenize`, `decode_image` or `map`, or drop it "
-            "with `select`."
-        )
-    return dtype
-
-
 def narrow(array: np.ndarray, dtype: np.dtype, path: Any) -> np.ndarray:
     """The array in its `device_dtype`. Floats may lose precision; an integer that does not fit raises."""
     if array.dtype == dtype:
@@ -134,20 +87,3 @@ def narrow(array: np.ndarray, dtype: np.dtype, path: Any) -> np.ndarray:
             "Turn on `jax_enable_x64`, split the value in two with `map`, or drop the field with `select`."
         )
     return narrowed
-
-
-def describe(batch: Any) -> dict[str, str]:
-    """The type and shape of each array or `ShapeDtypeStruct` in a tree, by its name in messages."""
-    leaves = jax.tree.leaves_with_path(batch)
-    return {f"batch{keystr(path)}": f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
-
-
-def shape_error(batch: Any, spec: Any, remedy: str) -> DataError:
-    found, wanted = describe(batch), describe(spec)
-    name = next((name for name in found | wanted if found.get(name) != wanted.get(name)), None)
-    if name is None:
-        name, found, wanted = "batch", *({"batch": str(jax.tree.structure(tree))} for tree in (batch, spec))
-    return DataError(
-        f"Devices need the same shapes and types at every step, but {name} is {found.get(name, 'missing')} "
-        f"here and {wanted.get(name, 'missing')} in the loader's spec. {remedy}"
-    )

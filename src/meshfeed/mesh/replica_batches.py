@@ -10,8 +10,9 @@ from meshfeed.core.errors import DataError
 from meshfeed.core.memory import allocate
 from meshfeed.core.stacking import map_leaves
 from meshfeed.core.views import show
-from meshfeed.mesh.placement import device_dtype, global_spec, narrow, shape_error, to_devices
+from meshfeed.mesh.placement import narrow, to_devices
 from meshfeed.mesh.rows import shard_rows
+from meshfeed.mesh.specs import device_dtype, global_spec, shape_error
 from meshfeed.steps.collate import ROW_MASK
 
 # One replica's batch as JSON, which hosts exchange and states hold: each field's keys, type and shape.
@@ -27,16 +28,24 @@ def as_arrays(batch: Any, *, pad: bool) -> Any:
 
 
 def _array_or_list(leaf: Any) -> Any:
-    first = leaf
-    while isinstance(first, list) and first:
-        first = first[0]
-    if (
-        leaf is not first
-        and not isinstance(first, list)
-        and (isinstance(first, Mapping | tuple) or np.ndim(first))
-    ):
-        return [map_leaves(_array_or_list, item) for item in leaf]  # as PyTorch collates a tuple of fields
-    return np.asarray(leaf)
+    if _lists_fields(leaf):
+        return [map_leaves(_array_or_list, item) for item in leaf]
+    try:
+        return np.asarray(leaf)
+    except ValueError as error:
+        raise DataError(
+            f"A batch holds {show(leaf)}, whose rows differ in length. Pad them to one length in your pipeline."
+        ) from error
+
+
+def _lists_fields(leaf: Any) -> bool:
+    """Whether this is a list of fields, as PyTorch collates a tuple, and not nested lists of numbers."""
+    if not isinstance(leaf, list) or not leaf:
+        return False
+    first = leaf[0]
+    if isinstance(first, list):
+        return _lists_fields(first)
+    return isinstance(first, Mapping | tuple) or np.ndim(first) > 0
 
 
 def _with_mask(tree: Any) -> Any:
@@ -74,6 +83,11 @@ def zeros_like_spec(spec: Any, replicas: int, *, pad: bool) -> Any:
 def shapes_of(batch: Any) -> Shapes:
     leaves = jax.tree.leaves_with_path(batch)
     return [[[getattr(key, "key", None) for key in path], str(x.dtype), list(x.shape)] for path, x in leaves]
+
+
+def rows_in(shapes: Shapes) -> int:
+    """The rows of all fields together, by which the largest of several batches is chosen."""
+    return sum(shape[0] for _, _, shape in shapes)
 
 
 def zeros_of(shapes: Shapes, like: Any) -> Any:
