@@ -2,6 +2,7 @@ import contextlib
 import json
 import subprocess
 import sys
+from collections import namedtuple
 
 import flax.linen as nn
 import jax
@@ -190,6 +191,29 @@ def test_factored_moments_are_replicated():
     assert params["w"].sharding.spec == KERNEL
     assert moments.v["b"].sharding.spec == P("model")
     assert moments.v_row["w"].sharding.spec == moments.v_row["b"].sharding.spec == P()
+
+
+def test_factored_moments_ignore_their_parameters_path_rule():
+    def init_fn():
+        params = {"w": jnp.ones((8, 6))}
+        return params, optax.adafactor(0.1, min_dim_size_to_factor=2).init(params)
+
+    params, (moments, *_) = mf.abstract_state(init_fn, make_mesh(), [("w", P("data"))])
+    assert params["w"].sharding.spec == P("data")
+    assert moments.v_row["w"].sharding.spec == moments.v_col["w"].sharding.spec == P()
+
+
+def test_moments_follow_parameters_that_are_fields():
+    Layer, Model = namedtuple("Layer", "w"), namedtuple("Model", "split whole")
+
+    def init_fn():
+        ones = jnp.ones((8, 16))
+        params = Model(Layer(jax.lax.with_sharding_constraint(ones, KERNEL)), Layer(ones))
+        return params, optax.MultiSteps(optax.adam(0.1), 2).init(params)
+
+    params, optimizer = mf.abstract_state(init_fn, make_mesh(), [])
+    for tree in params, optimizer.acc_grads, optimizer.inner_opt_state[0].mu:
+        assert (tree.split.w.sharding.spec, tree.whole.w.sharding.spec) == (KERNEL, P())
 
 
 @pytest.mark.parametrize(

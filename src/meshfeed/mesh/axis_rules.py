@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -12,6 +12,8 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 Rule = tuple[str, Any]
 Rules = Sequence[Rule] | Mapping[str, Any] | None
+
+_FACTORED_FIELDS = ("v_row", "v_col")  # of Adafactor's state
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Leaf:
     shape: tuple[int, ...]
     names: Names | None
     given_spec: PartitionSpec  # the sharding that `init_fn` itself gave it
+    optax_depth: int  # how many of the keys lead to a field of an Optax state, if it lies in one
 
     @property
     def path(self) -> str:
@@ -75,6 +78,19 @@ def is_nnx_variable(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.Variable)
 
 
+def optax_depths(tree: Any) -> Iterator[int]:
+    """For each array, the length of the path to the innermost field of an Optax state that holds it, or 0."""
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_optax_state):
+        if _is_optax_state(node):
+            yield from (len(keys) + 1 + depth for field in node for depth in optax_depths(field))
+        else:
+            yield 0
+
+
+def _is_optax_state(node: Any) -> bool:
+    return isinstance(node, tuple) and type(node).__module__.startswith("optax.")
+
+
 def names_of(node: Any) -> Names | None:
     """The axis names on a Linen box or an NNX variable."""
     if is_nnx_variable(node):
@@ -108,10 +124,8 @@ def partition_specs(
     for leaf, spec in zip(leaves, specs, strict=True):
         if spec is None:
             # An optimizer that was given unboxed parameters has moments without names.
-            spec = by_ending.get((_below_last_field(leaf.keys), leaf.shape), PartitionSpec())
-        elif (rank := ranks.get(_kind(leaf, spec))) and (
-            leaf.shape == (1,) or len(leaf.shape) < min(rank, len(spec))
-        ):
+            spec = by_ending.get((_mirrored_keys(leaf), leaf.shape), PartitionSpec())
+        elif _is_factored(leaf, spec, ranks.get(_kind(leaf, spec), 0)):
             # Factored statistics and their placeholders (Adafactor's) inherit names that do not fit them.
             spec = PartitionSpec()
         _check_spec(leaf, spec, mesh)
@@ -151,10 +165,19 @@ def _kind(leaf: Leaf, spec: PartitionSpec) -> Any:
     return leaf.keys[-2:] if leaf.path.endswith("/value") else leaf.keys[-1:], leaf.names, spec
 
 
-def _below_last_field(keys: tuple[Any, ...]) -> tuple[Any, ...]:
-    """An Optax state is a named tuple whose fields mirror the parameters: the keys inside such a field."""
-    fields = [index for index, key in enumerate(keys) if isinstance(key, jax.tree_util.GetAttrKey)]
-    return keys[fields[-1] + 1 :] if fields else ()
+def _is_factored(leaf: Leaf, spec: PartitionSpec, parameter_rank: int) -> bool:
+    """Whether this is a summary of a parameter over some dimensions, or a placeholder for one."""
+    if leaf.optax_depth and path_of([leaf.keys[leaf.optax_depth - 1]]) in _FACTORED_FIELDS:
+        return True
+    return bool(parameter_rank) and (leaf.shape == (1,) or len(leaf.shape) < min(parameter_rank, len(spec)))
+
+
+def _mirrored_keys(leaf: Leaf) -> tuple[Any, ...]:
+    """An optimizer's state is a named tuple whose fields mirror the parameters: the keys inside such a field."""
+    if leaf.optax_depth:  # the parameters may have fields of their own
+        return leaf.keys[leaf.optax_depth :]
+    fields = [index for index, key in enumerate(leaf.keys) if isinstance(key, jax.tree_util.GetAttrKey)]
+    return leaf.keys[fields[-1] + 1 :] if fields else ()
 
 
 def _check_spec(leaf: Leaf, spec: PartitionSpec, mesh: Mesh | AbstractMesh) -> None:

@@ -19,6 +19,7 @@ from meshfeed.mesh.axis_rules import (
     is_nnx_variable,
     logical_rules,
     names_of,
+    optax_depths,
     parse_rules,
     partition_specs,
 )
@@ -123,10 +124,12 @@ class _Trace:
         plain = jax.tree.map(_unbox, tree, is_leaf=_has_metadata)
         self.structure, self.leaves = Structure(plain), []
         arrays = []
-        for (keys, value), its_names in zip(jax.tree.leaves_with_path(plain), names, strict=True):
+        for (keys, value), its_names, depth in zip(
+            jax.tree.leaves_with_path(plain), names, optax_depths(plain), strict=True
+        ):
             array = _strongly_typed(value)
             spec: PartitionSpec = jax.typeof(array).sharding.spec
-            self.leaves.append(Leaf(keys, array.shape, its_names, spec))
+            self.leaves.append(Leaf(keys, array.shape, its_names, spec, depth))
             arrays.append(array)
         return arrays
 
