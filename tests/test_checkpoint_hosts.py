@@ -69,10 +69,11 @@ with ocp.CheckpointManager(folder) as manager:
 with jax.set_mesh(mesh):
     state = mf.init_state(lambda: {"step": 0}, mesh, [], restore_from=folder, batches=resumed)
 print("resumed", state["step"], (next(batches) == next(resumed)).all())
-try:
-    mf.init_state(lambda: {"step": 0}, mesh, [], restore_from=folder + "-unshared" * host)
-except mf.StateError as error:
-    print(error)
+for place in folder, folder + "/7":
+    try:
+        mf.init_state(lambda: {"step": 0}, mesh, [], restore_from=place + "-unshared" * host)
+    except mf.StateError as error:
+        print(error)
 """
     )
     return run_hosts(script, 2, args=[script.with_name("run")])
@@ -83,4 +84,4 @@ def test_hosts_with_pipelines_of_their_own_each_get_their_own_place_back(unlike_
 
 
 def test_hosts_that_find_different_checkpoints_all_raise(unlike_hosts):
-    assert all("steps [-1, 7]" in output for output in unlike_hosts)
+    assert all("steps [-1, 7]" in output and "steps [-1, 0]" in output for output in unlike_hosts)

@@ -35,8 +35,7 @@ class IteratorHandler(ocp.AsyncCheckpointHandler):
 
     async def async_save(self, directory: Any, args: "Save") -> list[Any]:
         # Taken now, while `save` still blocks the training loop; only the writing happens later.
-        text = json.dumps(args.batches.get_state())
-        path = directory / f"{jax.process_index()}{_PART_SUFFIX}"
+        path, text = _own_part(directory, args)
 
         async def write() -> None:
             await asyncio.to_thread(path.write_text, text)
@@ -44,7 +43,8 @@ class IteratorHandler(ocp.AsyncCheckpointHandler):
         return [ocp.future.CommitFutureAwaitingContractedSignals(write(), name="meshfeed_save")]
 
     def save(self, directory: Any, args: "Save") -> None:
-        (directory / f"{jax.process_index()}{_PART_SUFFIX}").write_text(json.dumps(args.batches.get_state()))
+        path, text = _own_part(directory, args)
+        path.write_text(text)
 
     def finalize(self, directory: Any) -> None:
         parts = list(directory.glob(f"*{_PART_SUFFIX}"))
@@ -86,6 +86,11 @@ class Save(_IteratorArgs):
 @ocp.args.register_with_handler(IteratorHandler, for_restore=True)
 class Restore(_IteratorArgs):
     """Moves the iterator `batches` to the saved place, on any number of hosts, and gives it as the result."""
+
+
+def _own_part(directory: Any, args: Save) -> tuple[Any, str]:
+    """The file that this host writes, and its text."""
+    return directory / f"{jax.process_index()}{_PART_SUFFIX}", json.dumps(args.batches.get_state())
 
 
 def _checksum(states: Any) -> int:

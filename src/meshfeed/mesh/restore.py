@@ -30,19 +30,7 @@ def latest_checkpoint(folder: Any) -> Any:
         raise TypeError(f"`restore_from` must be a folder or a `CheckpointManager`, but is {folder!r}.")
     root = epath.Path(folder if "://" in str(folder) else os.path.abspath(os.path.expanduser(folder)))
 
-    steps = {}
-    if root.exists():
-        if not root.is_dir():
-            raise NotADirectoryError(f"`restore_from` must be a folder of checkpoints, but {root} is a file.")
-        if (root / _CHECKPOINT_FILE).exists() or (root / _TREE_FILE).exists():
-            return root
-        for path in root.iterdir():
-            if (
-                (name := _STEP_NAME.fullmatch(path.name))
-                and path.is_dir()
-                and ocp.step.is_path_finalized(path)
-            ):
-                steps[int(name[1])] = path
+    steps = _finished_checkpoints(root)
     latest = max(steps, default=-1)
     if jax.process_count() > 1:
         # As two int32 halves, since JAX would cut a 64-bit step short.
@@ -53,6 +41,18 @@ def latest_checkpoint(folder: Any) -> Any:
                 f"is none. `restore_from` must be a folder that all hosts share."
             )
     return steps.get(latest)
+
+
+def _finished_checkpoints(root: Any) -> dict[int, Any]:
+    """By step. A folder that is itself a checkpoint counts as step 0, so that hosts compare that too."""
+    if not root.exists():
+        return {}
+    if not root.is_dir():
+        raise NotADirectoryError(f"`restore_from` must be a folder of checkpoints, but {root} is a file.")
+    if (root / _CHECKPOINT_FILE).exists() or (root / _TREE_FILE).exists():
+        return {0: root}
+    named = [(int(name[1]), path) for path in root.iterdir() if (name := _STEP_NAME.fullmatch(path.name))]
+    return {step: path for step, path in named if path.is_dir() and ocp.step.is_path_finalized(path)}
 
 
 def restore(checkpoint: Any, abstract: Any, batches: Any) -> list[jax.Array]:
