@@ -258,7 +258,8 @@ def talks_only_when_it_must():
         ):
             batches = iter(mf.Loader(dataset, DATA))
             assert not threads
-            next(batches)
+            with jax.transfer_guard("disallow"):
+                next(batches)
             assert set(threads) == {threading.main_thread()}
             threads.clear()
             train(batches, 5)

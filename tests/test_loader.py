@@ -138,6 +138,46 @@ def test_bucket_has_one_spec_for_each_shape(size):
         _ = loader.spec
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda a, b: mf.mix([a, b]),
+        lambda a, b: mf.concatenate([a, b]).map(dict),
+        lambda a, b: a.map_with_index(lambda index, batch: batch | {"step": np.int32(index)}),
+    ],
+)
+def test_steps_after_bucket_keep_its_shapes(recipe):
+    batches = recipe(ragged().bucket([10, 30], 8), ragged().bucket([20, 40], 8))
+    assert len({batch["tokens"].shape for batch in assert_yields_the_dataset(batches, sharded("data"))}) > 1
+
+
+@pytest.mark.parametrize("join", [mf.concatenate, mf.mix])
+def test_joined_batches_keep_their_mask_and_their_batch_axis(join):
+    assert assert_yields_the_dataset(join([table(7).batch(5, pad=True)] * 2), sharded("data"))
+    stacked = join([table().batch((2, 8))] * 2)
+    for part, whole in zip(mf.Loader(stacked, mf.Rank(1, 2)), stacked, strict=True):
+        np.testing.assert_array_equal(part["id"], whole["id"][:, 4:])
+
+
+def test_a_transfer_guard_lets_batches_through():
+    with jax.transfer_guard("disallow"):
+        batch = next(iter(mf.Loader(table().batch(8), sharded("data"), prefetch=0)))
+    assert batch["id"].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "cause"),
+    [
+        (table(0).batch(8, pad=True), "`source` gives nothing"),
+        (table(3).batch(8, drop_remainder=True), "do not fill one batch"),
+        (table().filter(lambda row: False).batch(8, pad=True), "after `filter`"),
+    ],
+)
+def test_the_spec_of_an_empty_dataset_says_what_emptied_it(dataset, cause):
+    with pytest.raises(mf.DataError, match=cause):
+        _ = mf.Loader(dataset, sharded("data")).spec
+
+
 def test_numpy_loaders_have_specs_too():
     assert mf.Loader(table().batch(16)).spec["x"] == jax.ShapeDtypeStruct((16, 8), np.float64)
     assert mf.Loader(table().batch((2, 16)), mf.Rank(1, 4)).spec["x"].shape == (2, 4, 8)

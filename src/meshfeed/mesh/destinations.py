@@ -17,7 +17,7 @@ from meshfeed.iterator import Delivery, open_pipeline, shifted
 from meshfeed.mesh.lockstep import Produce, Team
 from meshfeed.mesh.ownership import check_fixed_shapes, needs_votes, own_rows, repeated_work
 from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
-from meshfeed.mesh.samples import batch_shape, sample_batches, steps_from_bucket
+from meshfeed.mesh.samples import batch_shape, sample_batches, yields_buckets
 
 if TYPE_CHECKING:
     from meshfeed.mesh.dispatcher import Dispatcher
@@ -105,6 +105,7 @@ class ToDevices(Whole):
         check_fixed_shapes(root, layout, reading_hosts=reading_hosts is not None)
         self._claim(layout, dispatcher.rows_on(), talks=exchange.shared)
         self._devices = DevicePlacement(dispatcher, whole=self.own is None)
+        self._buckets = yields_buckets(root)
         if exchange.shared:
             votes = needs_votes(root, (layout.logical_rows(dispatcher.rows_on(h)) for h in exchange.hosts))
             entry = summarize(dispatcher.shardings) | {"reading_hosts": _runs(dispatcher.reading_hosts)}
@@ -113,7 +114,7 @@ class ToDevices(Whole):
     def produce(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
         """One batch at a time, so that only `prefetch` batches take up device memory."""
         for delivery in open_pipeline(driver, self.root, cursor):
-            if steps_from_bucket(self.root):
+            if self._buckets:  # otherwise the first batch fixes the one spec
                 self._devices.expect(self.specs)
             for number, batch in enumerate(delivery.items):
                 cursor_at = partial(shifted, delivery.cursor, number)

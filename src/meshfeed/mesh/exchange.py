@@ -63,7 +63,8 @@ class Exchange:
     def _round(self, purpose: str, data: bytes, width: int) -> list[bytes]:
         mesh, split, replicate = _collective(self._devices)
         row = np.frombuffer(data[:width].ljust(width), np.int32)[None]
-        with jax.set_mesh(mesh):  # the caller's mesh may have other devices
+        # The caller's mesh may have other devices, and its transfer guard is not meant for this.
+        with jax.set_mesh(mesh), jax.transfer_guard("allow"):
             ours = jax.make_array_from_callback((mesh.size, row.size), split, lambda _: row)
             gathered: Any = replicate(ours)[0].addressable_data(0)
         began = time.monotonic()

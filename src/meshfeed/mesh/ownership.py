@@ -8,6 +8,7 @@ import numpy as np
 from meshfeed.core.jobs import Ownership
 from meshfeed.core.step import Step
 from meshfeed.mesh.rows import RowLayout
+from meshfeed.mesh.samples import joined_parts
 from meshfeed.steps.batch import Batch
 
 # Steps after `batch` that never look across its rows. The first kind need not know where a stream ends.
@@ -42,7 +43,7 @@ def needs_votes(root: Step, rows_by_host: Iterable[np.ndarray]) -> bool:
 
 def check_fixed_shapes(root: Step, layout: RowLayout, *, reading_hosts: bool) -> None:
     """Raise unless every batch has the layout's shape, with a mask wherever rows are padding."""
-    if root.padded:
+    if all(part.padded for part in joined_parts(root)):
         return
     last = next((step for step in reversed([*root.walk()]) if isinstance(step, Batch)), None)
     if reading_hosts:

@@ -51,9 +51,8 @@ class DevicePlacement:
     def _checked(self, spec: Any) -> Any:
         allowed = self.expect([spec])
         if spec not in allowed:
-            raise shape_error(
-                spec, allowed[0], "Use `pad`, `pack` or `bucket` for lengths, and `map` for one type."
-            )
+            remedy = "Use `pad`, `pack` or `bucket` (after any `cache`) for lengths, and `map` for one type."
+            raise shape_error(spec, allowed[0], remedy)
         return spec
 
     def _put(self, array: np.ndarray, path: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
@@ -72,7 +71,8 @@ def to_devices(array: np.ndarray, spec: jax.ShapeDtypeStruct, axis: int, held: n
         return array[(*index[:axis], slice(first, first + stop - start), *index[axis + 1 :])]
 
     callback = array.__getitem__ if array.shape == spec.shape else shard
-    return jax.make_array_from_callback(spec.shape, spec.sharding, callback, dtype=spec.dtype)
+    with jax.transfer_guard_host_to_device("allow"):  # a user's guard is for transfers that nobody asked for
+        return jax.make_array_from_callback(spec.shape, spec.sharding, callback, dtype=spec.dtype)
 
 
 def narrow(array: np.ndarray, dtype: np.dtype, path: Any) -> np.ndarray:
