@@ -59,6 +59,11 @@ def repeat(model, epochs):
     return rows
 
 
+def cached(model):
+    """The rows of the first epoch, in one feed, as a new source."""
+    return lambda where: model(Where())
+
+
 def sliced(model, start, stop, step):
     if step < 0:
         return lambda where: iter(list(model(replace(where, order=0)))[start:stop:step])

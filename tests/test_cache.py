@@ -227,6 +227,13 @@ def test_rounding_is_no_change(tmp_path):
     assert mf.range(9).map(lambda i: np.float32([i, 1.000001])).cache(tmp_path, version=1)[3][1] == 1
 
 
+def test_another_block_size_is_no_change(tmp_path, monkeypatch):
+    rows = mf.source([{"tokens": []}, {"tokens": [1, 2]}]).map_columns(dict)
+    for block_rows in "1", "2":
+        monkeypatch.setenv("MESHFEED_BLOCK_ROWS", block_rows)
+        assert [list(row["tokens"]) for row in rows.cache(tmp_path, version=1)] == [[], [1, 2]]
+
+
 def test_a_changed_file_of_the_same_size_gets_a_new_cache(tmp_path):
     path = tmp_path / "a.txt"
     for time, last in enumerate("xy"):

@@ -1,6 +1,8 @@
 """Random pipelines, against the plain-Python model and across everything that must not change a batch."""
 
 import os
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,11 +31,16 @@ def documents(count):
     return [{"id": n, "tokens": [n + k + 1 for k in range(n * 7 % 11)]} for n in range(count)]
 
 
+class Files(NamedTuple):
+    parquet: mf.Dataset
+    folder: Path  # for caches
+
+
 @pytest.fixture(scope="module")
-def parquet(tmp_path_factory):
+def files(tmp_path_factory):
     path = tmp_path_factory.mktemp("random") / "documents.parquet"
     pq.write_table(pa.Table.from_pylist(documents(45)), path, row_group_size=4)
-    return mf.read(path)
+    return Files(mf.read(path), path.parent)
 
 
 class Pair(NamedTuple):
@@ -97,15 +104,23 @@ def sliced(draw, pair):
     )
 
 
-def before_cut(draw, parquet, modelled, depth=0):
+def cached(draw, files, pair):
+    """A cache that is built in blocks of any size, and then opened."""
+    folder = tempfile.mkdtemp(dir=files.folder)
+    with block_rows(draw(st.sampled_from([None, 1, 7]))):
+        pair.dataset.cache(folder, version=1)
+    return Pair(pair.dataset.cache(folder, version=1), model.cached(pair.model))
+
+
+def before_cut(draw, files, modelled, depth=0):
     """A finite, indexed dataset with no repeat or mix."""
     rows, kind = documents(draw(st.integers(0, 40))), draw(st.sampled_from(["list", "arrow", "parquet"]))
     if kind == "parquet":
-        rows, dataset = documents(45), parquet
+        rows, dataset = documents(45), files.parquet
     else:
         dataset = mf.source(rows if kind == "list" or not rows else pa.Table.from_pylist(rows))
     pair = Pair(dataset, model.source(rows))
-    verbs = ["shuffle", "slice", "row", "index", "rebatch"] + ["concatenate", "zip"] * (depth == 0)
+    verbs = ["shuffle", "slice", "row", "index", "rebatch", "cache"] + ["concatenate", "zip"] * (depth == 0)
     for verb in draw(st.lists(st.sampled_from(verbs), max_size=3)):
         ds, rows = pair.dataset, pair.model
         if verb == "shuffle":
@@ -115,8 +130,10 @@ def before_cut(draw, parquet, modelled, depth=0):
             pair = Pair(ds.map_with_index(stamp), model.with_index(rows, stamp))
         elif verb == "rebatch":
             pair = Pair(ds.batch(draw(st.integers(1, 5)), batch_fn=list).unbatch(), rows)
+        elif verb == "cache":
+            pair = cached(draw, files, pair)
         elif verb == "concatenate":
-            other = before_cut(draw, parquet, modelled, 1)
+            other = before_cut(draw, files, modelled, 1)
             pair = Pair(mf.concatenate([ds, other.dataset]), model.concatenate([rows, other.model]))
         elif verb == "zip":
             other = model.source(documents(len(ds)))
@@ -129,8 +146,12 @@ def before_cut(draw, parquet, modelled, depth=0):
     return pair
 
 
-def after_cut(draw, parquet, modelled, depth=0):
-    pair = before_cut(draw, parquet, modelled)
+def after_cut(draw, files, modelled, depth=0):
+    pair = before_cut(draw, files, modelled)
+    if not depth and draw(st.integers(0, 5)) == 0:  # a cache makes any finite pipeline a source again
+        earlier = after_cut(draw, files, modelled, 1)
+        if not earlier.endless:
+            pair = cached(draw, files, earlier)
     pair, repeated = pair._replace(model=model.share(pair.model)), False
     verbs = ["filter", "filter_columns", "flat_map", "repeat", "repeat", "row", "slice", "index"]
     for number, verb in enumerate(
@@ -161,7 +182,7 @@ def after_cut(draw, parquet, modelled, depth=0):
                 dataset=ds.map_with_index(stamp), model=model.with_index(rows, stamp), one_feed=True
             )
         elif verb in ("mix", "chain"):
-            other, repeated = after_cut(draw, parquet, modelled, depth + 1), True
+            other, repeated = after_cut(draw, files, modelled, depth + 1), True
             both, models = [ds, other.dataset], [rows, other.model]
             stream, one_feed = pair.stream or other.stream, pair.one_feed or other.one_feed
             if verb == "mix":
@@ -207,9 +228,9 @@ def first_batches(dataset):
 
 @quick
 @given(st.data())
-def test_pipelines_equal_the_model(parquet, data):
+def test_pipelines_equal_the_model(files, data):
     draw = data.draw
-    pair = after_cut(draw, parquet, modelled=True)
+    pair = after_cut(draw, files, modelled=True)
     dataset, rows = to_fixed_shape(draw, pair, modelled=True)
     feeds = 1 if pair.one_feed else draw(st.integers(1, 4))
     size, ending = feeds * draw(st.integers(1, 3)), draw(st.sampled_from(["short", "drop", "pad"]))
@@ -221,8 +242,8 @@ def test_pipelines_equal_the_model(parquet, data):
         assert pair.endless or len(dataset) == len(head(dataset))
 
 
-def any_batches(draw, parquet, pad):
-    pair = after_cut(draw, parquet, modelled=False)
+def any_batches(draw, files, pad):
+    pair = after_cut(draw, files, modelled=False)
     if draw(st.integers(0, 7)) == 0:
         return pair.dataset.bucket([4, 10], draw(st.integers(1, 5)))
     feeds = 1 if pair.one_feed else draw(st.sampled_from([1, 2, 3, 8]))
@@ -237,9 +258,9 @@ def any_batches(draw, parquet, pad):
 
 @quick
 @given(st.data())
-def test_blocks_threads_and_resuming_change_nothing(parquet, data):
+def test_blocks_threads_and_resuming_change_nothing(files, data):
     draw = data.draw
-    dataset = any_batches(draw, parquet, pad=draw(st.booleans()))
+    dataset = any_batches(draw, files, pad=draw(st.booleans()))
     expected = first_batches(dataset)
     step, sizes = draw(st.integers(0, len(expected))), st.sampled_from([None, 1, 2, 7, 100])
     if "fit" in repr(dataset) or "bucket" in repr(dataset):  # their windows take hundreds of rows
@@ -262,9 +283,9 @@ def test_blocks_threads_and_resuming_change_nothing(parquet, data):
 
 @settings(quick, max_examples=EXAMPLES // 3)
 @given(st.data())
-def test_ranks_hold_the_same_batches_and_resume_on_any_count(parquet, data):
+def test_ranks_hold_the_same_batches_and_resume_on_any_count(files, data):
     draw = data.draw
-    dataset = any_batches(draw, parquet, pad=True)
+    dataset = any_batches(draw, files, pad=True)
     expected, states, done = first_batches(dataset), None, 0
     for steps in (draw(st.integers(0, STEPS)), STEPS):
         count = draw(st.sampled_from([1, 2, 3, 4, 5, 8, 16, 64]))

@@ -31,7 +31,8 @@ def first_changed_row(stored: StoredRows, step: Step, *, finished: bool) -> int 
 
 def _same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
-        return False
+        # `map_columns` gives an empty list as an array only if a longer one shares its block.
+        return _is_empty(a) and _is_empty(b)
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):
@@ -39,6 +40,10 @@ def _same(a: Any, b: Any) -> bool:
     if isinstance(a, np.ndarray | np.generic | float | complex):
         return _same_array(np.asarray(a), np.asarray(b))
     return a == b or repr(a) == repr(b)
+
+
+def _is_empty(value: Any) -> bool:
+    return value.shape == (0,) if isinstance(value, np.ndarray) else isinstance(value, list) and not value
 
 
 def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
