@@ -1,11 +1,13 @@
 """Caches whose builds are killed, race or fill the disk, and caches that are damaged."""
 
+import contextlib
 import json
 import os
 import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import cache_builder
 import pytest
@@ -95,6 +97,22 @@ def test_several_processes_build_at_once(tmp_path, locks):
     assert rows_computed(tmp_path) <= 32
 
 
+def test_a_build_that_is_published_while_it_is_taken_over_stays(tmp_path, monkeypatch):
+    mf.range(9).cache(tmp_path)
+    manifest, build = next(tmp_path.glob("*/manifest.json")), next(tmp_path.glob("*/build-*"))
+    manifest.rename(build / "progress.json")
+    rename = Path.rename
+
+    def publish_then_rename(path, target):
+        if path == build:  # as the build's own host would, where locks do not reach it
+            os.replace(build / "progress.json", manifest)
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", publish_then_rename)
+    assert list(mf.range(9).cache(tmp_path)) == list(range(9))
+    assert list(tmp_path.glob("*/build-*")) == [build]
+
+
 def test_a_full_disk_is_named_and_the_build_continues_later(tmp_path):
     _, errors = start(tmp_path / "cache", "indexed", "full").communicate()
     assert f"Cannot write the cache {tmp_path}" in errors
@@ -113,8 +131,12 @@ def test_a_terminal_shows_progress(tmp_path):
     with start(tmp_path, "packed", stderr=terminal) as builder, open(screen, "rb", buffering=0) as output:
         os.close(terminal)
         shown = b""
-        while b"Caching rows" not in shown:
-            shown += output.read(4096)
+        with contextlib.suppress(
+            OSError
+        ):  # Linux's way to end a terminal; one left unread would block the build
+            while text := output.read(4096):
+                shown += text
+        assert b"Caching rows" in shown
         assert json.loads(builder.communicate()[0])["right"]
 
 

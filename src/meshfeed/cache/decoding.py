@@ -43,7 +43,8 @@ def take(slot: Slot, rows: np.ndarray, tapes: Tapes) -> Column:
     tags[tagged] = tapes[slot["tags"]].integers(rows[tagged] - slot["tagged_from"])
     within, numbers = np.divmod(tags, 1 << VARIANT_BITS)
     groups = group_by(numbers)
-    parts = [_take_variant(variants[n], within[r], tapes) for n, r in zip(*groups[:2], strict=True)]
+    chosen = zip(groups.parts, groups.rows, strict=True)
+    parts = [_take_variant(variants[number], within[members], tapes) for number, members in chosen]
     if len(parts) > 1:  # joined as columns, dicts would all get one order of keys
         parts = [Objects(part.rows()) for part in parts]
     return concat(parts, groups.places)
@@ -72,7 +73,7 @@ def _take_variant(variant: Variant, rows: np.ndarray, tapes: Tapes) -> Column:
             return Objects([items[a:b] for a, b in itertools.pairwise(offsets_of(lengths).tolist())])
         case ["stand-in", name]:
             return Objects(list(map(STAND_INS[name].restore, take(variant["items"], rows, tapes).rows())))
-    return Objects([None] * len(rows))
+    return Objects([None] * len(rows))  # the form "none"
 
 
 def _gather(tape: Tape, rows: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] = ()) -> np.ndarray:
@@ -94,7 +95,7 @@ def _take_arrays(variant: Variant, dtype: np.dtype, rows: np.ndarray, tapes: Tap
         return Ragged(tape.values(stored, shape[1:]), starts // width, lengths // width, dtype)
     if len(shape) > 1:
         shapes = tapes[variant["shapes"]].integers(rows, (len(shape),))
-    else:
+    else:  # with one axis the length is the shape, and with none there is no size
         shapes = lengths[:, None][:, : len(shape)]
     values, runs = tape.values(dtype), zip(starts.tolist(), lengths.tolist(), shapes.tolist(), strict=True)
     return Views([values[start : start + length].reshape(sizes) for start, length, sizes in runs])

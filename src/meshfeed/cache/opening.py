@@ -1,4 +1,4 @@
-"""Finds a pipeline's cache in a folder, has it built if need be, and presents it as a source."""
+"""Finds a pipeline's cache in a folder, and has it built if need be."""
 
 import contextlib
 import errno
@@ -8,61 +8,24 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from meshfeed.cache.building import build, writing
+from meshfeed.cache.building import build_cache
+from meshfeed.cache.builds import writing
 from meshfeed.cache.checking import first_changed_row
 from meshfeed.cache.manifest import FINISHED, StoredRows
+from meshfeed.cache.source import CacheSource
 from meshfeed.cache.tapes import DamagedCache
-from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError, whole_number
 from meshfeed.core.jobs import Run
 from meshfeed.core.source import Source
 from meshfeed.core.step import Step
-from meshfeed.steps.apply import Apply
+from meshfeed.workers.watch import runs_user_code
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 logger = logging.getLogger("meshfeed")
-
-
-class CacheSource(Source):
-    """It pickles as its path, so a worker gets none of the steps before it."""
-
-    name = "cache"
-
-    def __init__(self, entry: Path, rows: StoredRows, identity: dict[str, Any], upstream: Run | None) -> None:
-        self.entry, self.count, self._identity = entry, rows.count, identity
-        self._rows, self._upstream = rows, upstream
-
-    @cached_property
-    def _rows(self) -> StoredRows:
-        if not self.entry.exists():
-            raise DataError(f"A worker cannot see the cache {self.entry}. Put it on a disk that all share.")
-        return StoredRows.finished(self.entry)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"entry": self.entry, "count": self.count, "_identity": self._identity, "_upstream": None}
-
-    def arguments(self) -> dict[str, Any]:
-        return {"rows": self.count, **self._identity}
-
-    def version(self) -> Any:
-        return self.entry.name
-
-    def read(self, records: np.ndarray) -> Column:
-        return self._rows.take(records)
-
-    def locate(self, record: int) -> str:
-        where = f"row {record} of the cache {self.entry}"
-        with contextlib.suppress(DamagedCache):
-            if self._upstream:
-                return f"{self._upstream.locate(self._rows.record(record))} ({where})"
-        return where
 
 
 def open_cache(step: Step, folder: str | os.PathLike[str], version: str | int | None) -> Source:
@@ -73,16 +36,18 @@ def open_cache(step: Step, folder: str | os.PathLike[str], version: str | int | 
         version = whole_number("version", version, least=None)
     if step.endless:
         raise ValueError("`cache` cannot store endless data. Move it before `repeat`, or after a `take`.")
+    # A range has no files, and its fingerprint says all there is to it.
     files: list[Any] = [[] if source.name == "range" else source.version() for source in step.sources]
-    unseen = [node.label() for node in step.walk() if isinstance(node, Apply) and node.action.user_code]
-    if version is None and (unseen or None in files):
+    in_memory = None in files
+    unseen = [node.label() for node in step.walk() if runs_user_code(node)] + ["data in memory"] * in_memory
+    if version is None and unseen:
         raise ValueError(
-            f"`cache` needs a `version`, because it cannot see changes to {[*unseen, 'data in memory'][0]}. "
+            f"`cache` needs a `version`, because it cannot see changes to {unseen[0]}. "
             "Pass `version=1`, and raise it whenever the rows would change."
         )
     identity = {"upstream": _digest(step.fingerprint()), "version": version}
     entry = _local(folder) / f"cache-{_digest([identity, files])}"
-    upstream = None if None in files else Run(step)  # data in memory has no names, and should be free to go
+    upstream = None if in_memory else Run(step)  # data in memory has no names, and should be free to go
     return CacheSource(entry, _stored_rows(step, entry, version), identity, upstream)
 
 
@@ -96,7 +61,7 @@ def _stored_rows(step: Step, entry: Path, version: str | int | None) -> StoredRo
             logger.warning("The cache %s is damaged, so it is built again.", entry)
             with writing(entry):
                 (entry / FINISHED).unlink(missing_ok=True)
-        build(step, entry)
+        build_cache(step, entry)
         return StoredRows.finished(entry)
 
 
