@@ -25,6 +25,7 @@ quick = settings(
     suppress_health_check=list(HealthCheck),
 )
 STEPS = 9
+SCHEMA = pa.schema({"id": pa.int64(), "tokens": pa.list_(pa.int64())})  # a lone empty list would have no type
 
 
 def documents(count):
@@ -118,7 +119,7 @@ def before_cut(draw, files, modelled, depth=0):
     if kind == "parquet":
         rows, dataset = documents(45), files.parquet
     else:
-        dataset = mf.source(rows if kind == "list" or not rows else pa.Table.from_pylist(rows))
+        dataset = mf.source(rows if kind == "list" or not rows else pa.Table.from_pylist(rows, SCHEMA))
     pair = Pair(dataset, model.source(rows))
     verbs = ["shuffle", "slice", "row", "index", "rebatch", "cache"] + ["concatenate", "zip"] * (depth == 0)
     for verb in draw(st.lists(st.sampled_from(verbs), max_size=3)):
