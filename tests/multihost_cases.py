@@ -27,7 +27,7 @@ from replica_model import run_tf_case, valid_rows
 
 import meshfeed as mf
 from meshfeed.mesh.exchange import Exchange
-from meshfeed.mesh.placement import describe
+from meshfeed.mesh.specs import describe
 
 HOST, HOSTS, DEVICES = jax.process_index(), jax.process_count(), np.array(jax.devices())
 FOLDER = Path(sys.argv[1])
@@ -258,7 +258,8 @@ def talks_only_when_it_must():
         ):
             batches = iter(mf.Loader(dataset, DATA))
             assert not threads
-            next(batches)
+            with jax.transfer_guard("disallow"):
+                next(batches)
             assert set(threads) == {threading.main_thread()}
             threads.clear()
             train(batches, 5)

@@ -17,7 +17,7 @@ from meshfeed.iterator import Delivery, open_pipeline, shifted
 from meshfeed.mesh.lockstep import Produce, Team
 from meshfeed.mesh.ownership import check_fixed_shapes, needs_votes, own_rows, repeated_work
 from meshfeed.mesh.rows import Rank, RankPlacement, RowLayout
-from meshfeed.mesh.samples import batch_shape, sample_batches, steps_from_bucket
+from meshfeed.mesh.samples import batch_shape, sample_batches, yields_buckets
 
 if TYPE_CHECKING:
     from meshfeed.mesh.dispatcher import Dispatcher
@@ -36,7 +36,7 @@ class Whole:
 
     @cached_property
     def specs(self) -> list[Any]:
-        from meshfeed.mesh.placement import host_spec
+        from meshfeed.mesh.specs import host_spec
 
         return [host_spec(batch, ()) for batch in sample_batches(self.root, None)]
 
@@ -79,7 +79,7 @@ class ToRank(Whole):
 
     @cached_property
     def specs(self) -> list[Any]:
-        from meshfeed.mesh.placement import host_spec
+        from meshfeed.mesh.specs import host_spec
 
         samples = sample_batches(self.root, self.own)
         if self.own is None:
@@ -93,9 +93,11 @@ class ToDevices(Whole):
     """Global `jax.Array`s."""
 
     def __init__(self, root: Step, sharding: Any, reading_hosts: int | Sequence[int] | None) -> None:
-        from meshfeed.mesh.dispatcher import Dispatcher, summarize
+        from meshfeed.mesh.dispatcher import Dispatcher
         from meshfeed.mesh.exchange import Exchange
-        from meshfeed.mesh.placement import DevicePlacement, describe
+        from meshfeed.mesh.placement import DevicePlacement
+        from meshfeed.mesh.shardings import summarize
+        from meshfeed.mesh.specs import describe
 
         super().__init__(root)
         self.dispatcher = dispatcher = Dispatcher(batch_shape(root), sharding, reading_hosts=reading_hosts)
@@ -103,6 +105,7 @@ class ToDevices(Whole):
         check_fixed_shapes(root, layout, reading_hosts=reading_hosts is not None)
         self._claim(layout, dispatcher.rows_on(), talks=exchange.shared)
         self._devices = DevicePlacement(dispatcher, whole=self.own is None)
+        self._buckets = yields_buckets(root)
         if exchange.shared:
             votes = needs_votes(root, (layout.logical_rows(dispatcher.rows_on(h)) for h in exchange.hosts))
             entry = summarize(dispatcher.shardings) | {"reading_hosts": _runs(dispatcher.reading_hosts)}
@@ -111,7 +114,7 @@ class ToDevices(Whole):
     def produce(self, driver: Driver, cursor: Cursor) -> Iterator[Delivery]:
         """One batch at a time, so that only `prefetch` batches take up device memory."""
         for delivery in open_pipeline(driver, self.root, cursor):
-            if steps_from_bucket(self.root):
+            if self._buckets:  # otherwise the first batch fixes the one spec
                 self._devices.expect(self.specs)
             for number, batch in enumerate(delivery.items):
                 cursor_at = partial(shifted, delivery.cursor, number)
