@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike
 
-from meshfeed.core.groups import group_by
+from meshfeed.core.groups import Picks, group_by
 from meshfeed.core.memory import allocate
 from meshfeed.core.runs import copy_runs, entry_bytes, fetch_rows, fetch_runs, follow_runs
 
@@ -89,6 +89,14 @@ def concat(parts: Sequence[Column], places: np.ndarray | None = None) -> Column:
     if not _alike(parts):
         parts = [Objects(part.rows()) for part in parts]
     return type(parts[0]).join(parts, places)
+
+
+def take_picks(parts: Sequence[Column], picks: Picks) -> Column:
+    """The picked rows of long-lived columns, one for each of `picks.parts`. Dense data is copied."""
+    if (ranges := picks.ranges()) is None:
+        return gather(parts, picks.which, picks.within)
+    pieces = [part.slice(start, stop) for part, (start, stop) in zip(parts, ranges, strict=True)]
+    return concat(pieces) if pieces[1:] else pieces[0].copy()
 
 
 def gather(parts: Sequence[Column], which: np.ndarray, within: np.ndarray) -> Column:
@@ -167,7 +175,7 @@ class Dense(Column):
         return self.values.tolist() if self.plain else list(self.owned().values)
 
     def copy(self) -> "Dense":
-        return self.take(np.arange(len(self)))
+        return self.join([self], None)
 
     def owned(self) -> "Dense":
         """The rows in an array that users may write to, unlike Arrow's."""
@@ -189,11 +197,10 @@ class Dense(Column):
     def join(cls, parts: Sequence["Dense"], places: np.ndarray | None) -> "Dense":
         first = parts[0]
         out = allocate((sum(map(len, parts)), *first.values.shape[1:]), first.values.dtype)
-        start = 0
-        for part in parts:
-            stop = start + len(part)
-            out[np.s_[start:stop] if places is None else places[start:stop]] = part.values
-            start = stop
+        if places is None:
+            return Dense(np.concatenate([part.values for part in parts], out=out), plain=first.plain)
+        for part, start in zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False):
+            out[places[start : start + len(part)]] = part.values
         return Dense(out, plain=first.plain)
 
     @classmethod
@@ -214,6 +221,7 @@ class Ragged(Column):
     """
 
     _offsets: np.ndarray | None = None  # the n + 1 boundaries, if the rows are known to lie end to end
+    _fresh = False  # they also fill `values`, which nothing else refers to
 
     def __init__(
         self, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray, dtype: DTypeLike | None = None
@@ -304,7 +312,16 @@ class Ragged(Column):
         offsets = offsets_of(lengths)
         values = allocate((int(offsets[-1]), *self.values.shape[1:]), self.values.dtype)
         fetch_runs(self.values, addresses, lengths, values, offsets[:-1])
-        return self.from_offsets(values, offsets, self.dtype)
+        column = self.from_offsets(values, offsets, self.dtype)
+        column._fresh = True
+        return column
+
+    def stacked(self) -> Dense | None:
+        """The rows as one array of their own, if they are equally long."""
+        if not len(self) or (self.lengths != self.lengths[0]).any():
+            return None
+        flat = self.values if self._fresh and self.values.dtype == self.dtype else self.flatten()[0]
+        return Dense(flat.reshape(len(self), self.lengths[0], *flat.shape[1:]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the rows travel between processes, not the file or chunk that they point into.

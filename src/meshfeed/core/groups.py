@@ -26,10 +26,12 @@ class Picks(NamedTuple):
     within: np.ndarray
     runs: int  # of consecutive rows of one part
 
-    @property
-    def are_ranges(self) -> bool:
-        """Whether each part gives one range of its rows, as when they are read in order."""
-        return self.runs == len(self.parts)
+    def ranges(self) -> list[tuple[int, int]] | None:
+        """Each part's start and stop, if each gives one long range of its rows, as when read in order."""
+        if self.runs > len(self.parts) or 16 * self.runs > len(self.which):
+            return None
+        starts = self.within[self.counts.cumsum() - self.counts]
+        return list(zip(starts.tolist(), (starts + self.counts).tolist(), strict=True))
 
 
 def group_by(parts: np.ndarray) -> Groups:
@@ -55,43 +57,55 @@ def pick(offsets: np.ndarray, positions: np.ndarray) -> Picks:
 
 def part_of(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """The part that holds each position."""
-    picks = pick(offsets, positions)
-    return picks.parts[picks.which]
-
-
-@inlined
-def _search(offsets: np.ndarray, position: int) -> int:
-    """Bisection with no branch to mispredict, which makes it several times quicker than NumPy's."""
-    part, count = 0, len(offsets) - 1
-    while count > 1:
-        half = count >> 1
-        part += half & ((offsets[np.uint64(part + half)] - position - 1) >> 63)
-        count -= half
-    return part
+    return _search(offsets, np.ascontiguousarray(positions))
 
 
 @kernel
 def _pick(offsets: np.ndarray, positions: np.ndarray) -> tuple[Any, ...]:
-    which, within = np.empty_like(positions), np.empty_like(positions)
+    which, within = _search(offsets, positions), np.empty_like(positions)
     most, size = min(len(positions), len(offsets)), 2
     while size < 2 * most:
         size *= 2
     parts, counts, numbers = np.empty(most, np.int64), np.zeros(most, np.int64), np.full(size, -1)
     found = row = runs = 0
     while row < len(positions):
-        part, first = _search(offsets, positions[row]), row
-        slot = part & (size - 1)
+        part, first, slot = which[row], row, which[row] & (size - 1)
         while numbers[slot] >= 0 and parts[numbers[slot]] != part:
             slot = (5 * slot + 1) & (size - 1)
         if numbers[slot] < 0:
             numbers[slot], parts[found] = found, part
             found += 1
-        number, start, stop = numbers[slot], offsets[part], offsets[part + 1]
-        while True:  # rows in order need no search
+        number, start = numbers[slot], offsets[part]
+        while True:
             which[row], within[row] = number, positions[row] - start
             row += 1
-            if row == len(positions) or positions[row] != positions[row - 1] + 1 or positions[row] >= stop:
+            if row == len(positions) or positions[row] != positions[row - 1] + 1 or which[row] != part:
                 break
         counts[number] += row - first
         runs += 1
     return parts[:found], counts[:found], which, within, runs
+
+
+@kernel
+def _search(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Bisects for all rows in step, with no branch to mispredict: several times quicker than NumPy's."""
+    lowest, highest = offsets[-1], offsets[0]
+    for row in range(len(positions)):
+        lowest, highest = min(lowest, positions[row]), max(highest, positions[row])
+    first = _last_up_to(offsets, lowest)
+    parts, count = np.full(len(positions), first), _last_up_to(offsets, highest) + 1 - first
+    while count > 1:
+        half = count >> 1
+        for row in range(len(positions)):
+            parts[row] += half & ((offsets[np.uint64(parts[row] + half)] - positions[row] - 1) >> 63)
+        count -= half
+    return parts
+
+
+@inlined
+def _last_up_to(offsets: np.ndarray, position: int) -> int:
+    low, high = 0, len(offsets) - 1
+    while high - low > 1:
+        middle = (low + high) >> 1
+        low, high = (middle, high) if offsets[middle] <= position else (low, middle)
+    return low

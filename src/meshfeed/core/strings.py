@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Strings(Column):
         values = self.resolve().values
         return list(values) if self.shape else values.tolist()
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.array.nbytes
 

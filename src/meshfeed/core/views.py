@@ -137,9 +137,7 @@ def ready_to_stack(column: Column) -> Column:
         return column.with_fields({name: ready_to_stack(field) for name, field in column.fields.items()})
     if isinstance(column, Bytes):
         return Strings(column.to_arrow())
-    if type(column) is Ragged and len(column) and (column.lengths == column.lengths[0]).all():
-        return Dense(column.flatten()[0].reshape(len(column), column.lengths[0], *column.values.shape[1:]))
-    return column
+    return (column.stacked() or column) if type(column) is Ragged else column
 
 
 def tighten(column: Column) -> Column:

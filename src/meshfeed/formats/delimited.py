@@ -1,5 +1,6 @@
 """CSV and TSV. Every field is a string unless `types` says otherwise."""
 
+import contextlib
 import csv
 import json
 import re
@@ -123,7 +124,10 @@ def _convert(name: str, column: Column, dtype: str) -> Column:
     assert isinstance(column, Bytes)
     if np.dtype(dtype).kind == "U":
         return column
-    text, kind = pc.utf8_trim_whitespace(column.to_arrow()), pa.from_numpy_dtype(np.dtype(dtype))
+    text, kind = column.to_arrow(), pa.from_numpy_dtype(np.dtype(dtype))
+    with contextlib.suppress(pa.ArrowInvalid):  # most columns have no spaces or gaps
+        return from_arrow(text.cast(kind))
+    text = pc.utf8_trim_whitespace(text)
     text = pc.if_else(pc.equal(text, ""), None, text)
     try:
         return from_arrow(text.cast(kind))

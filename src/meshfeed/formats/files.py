@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -134,9 +133,9 @@ class FileSource(Source):
         picks = pick(self._offsets, records)
         if self._scattered.stale:
             self._scattered = self._new_scattered()
-        if picks.are_ranges and 16 * picks.runs <= len(records):
-            read, places = self.format.read_range, None
-            rows = [picks.within[start:stop] for start, stop in pairwise(offsets_of(picks.counts).tolist())]
+        read: Callable[[File, Index, Any], Column]
+        if ranges := picks.ranges():
+            read, places, rows = self.format.read_range, None, [range(*ends) for ends in ranges]
         elif (runs := self._scattered.read(picks)) is not None:
             return self._decode(runs, records)
         else:

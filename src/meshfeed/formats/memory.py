@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow, from_table
-from meshfeed.core.columns import Column, Dense, Objects, Struct, gather, offsets_of
+from meshfeed.core.columns import Column, Dense, Objects, Struct, offsets_of, take_picks
 from meshfeed.core.groups import pick
 from meshfeed.core.source import Source
 from meshfeed.core.views import show
@@ -95,7 +95,7 @@ class ArrowSource(InMemory):
 
     def read(self, records: np.ndarray) -> Column:
         picks = pick(self.offsets, records)
-        return gather(list(map(self._column, picks.parts.tolist())), picks.which, picks.within)
+        return take_picks(list(map(self._column, picks.parts.tolist())), picks)
 
     def _column(self, number: int) -> Column:
         if number not in self._columns:

@@ -118,12 +118,12 @@ class Format(ABC):
         starts, stops = index.take(self.bounds, np.concatenate([rows, rows + 1])).reshape(2, -1)
         return file.read_runs(starts, stops - starts)
 
-    def read_range(self, file: File, index: Index, rows: np.ndarray) -> Column:
+    def read_range(self, file: File, index: Index, rows: range) -> Column:
         """`read`, for consecutive rows."""
         if not self.bounds:
-            return self.read(file, index, rows)
+            return self.read(file, index, np.arange(rows.start, rows.stop))
         # A copy is as quick as a map for rows in order, and keeps the process's memory flat.
-        offsets = index.array(self.bounds, int(rows[0]), int(rows[-1]) + 2)
+        offsets = index.array(self.bounds, rows.start, rows.stop + 1)
         return Bytes.from_offsets(file.read_array(int(offsets[0]), int(offsets[-1])), offsets - offsets[0])
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from meshfeed.core.block import RECORD, RECORD_BITS, Block, source_origins
-from meshfeed.core.columns import Column, gather
+from meshfeed.core.columns import Column, take_picks
 from meshfeed.core.groups import pick
 from meshfeed.core.request import Request
 from meshfeed.core.source import Chunks, Source
@@ -52,4 +52,4 @@ class Read(Step):
             self.source, picks.parts.tolist(), picks.counts.tolist(), (scope.source, scope.feed), scope.spread
         )
         self.source.check_chunks(picks.parts)
-        return gather(chunks, picks.which, picks.within)
+        return take_picks(chunks, picks)
