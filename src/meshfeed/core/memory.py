@@ -6,6 +6,7 @@ A batch that a user or a `jax.Array` still holds is therefore never written agai
 
 import math
 import mmap
+import os
 from collections import defaultdict
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = 128 << 20
+MOST_IDLE_BYTES = min(16, max(2, os.cpu_count() or 1)) * 64 << 20  # more cores have more blocks in flight
 HUGE_PAGE_BYTES = 2 << 20
 ALIGNMENT = 64  # of arrays in files
 
@@ -52,11 +53,18 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         return np.empty(shape, dtype)
     grain = 1 << (size.bit_length() - 3)  # four size classes between powers of two
     capacity = -(-size // grain) * grain
-    try:
-        storage = _idle[capacity].pop()
-    except IndexError:
-        storage = _fresh_pages(capacity)
+    storage = _reused(capacity, grain)
+    storage = _fresh_pages(capacity) if storage is None else storage
     return np.asarray(_Lease(storage, size)).view(dtype).reshape(shape)
+
+
+def _reused(capacity: int, grain: int) -> np.ndarray | None:
+    """Idle storage of this size class, or of one of the next two."""
+    for size in range(capacity, capacity + 3 * grain, grain):
+        if spare := _idle.get(size):
+            with suppress(IndexError):  # another thread came first
+                return spare.pop()
+    return None
 
 
 def _fresh_pages(size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ SMALL_JOB_BYTES, JOB_BYTES = 2 << 20, 8 << 20  # below the first, a job's fixed 
 # For the blocks in flight at one stage, over all feeds and parts of a mix. Only small jobs get the most.
 STAGE_BYTES, MOST_STAGE_BYTES = 64 << 20, 160 << 20
 # Each job costs some Python, which runs in sequence. Jobs that come too often grow, up to these sizes.
-OFTEN_SECONDS, LARGE_JOB_BYTES, LARGE_STAGE_BYTES = 0.003, 32 << 20, 256 << 20
+OFTEN_SECONDS, LARGE_JOB_BYTES, LARGE_STAGE_BYTES = 0.003, 32 << 20, 256 << 20  # or a job a worker
 
 
 class Pace:
@@ -25,6 +25,9 @@ class Pace:
         self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self._most_ahead + 1)
         usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
         self._job_bytes = self._usual_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
+        large_stage = max(LARGE_STAGE_BYTES, LARGE_JOB_BYTES * workers)
+        self._largest_bytes = max(self._usual_bytes, min(LARGE_JOB_BYTES, large_stage // self._blocks))
+        self._stage_bytes = max(3 * MOST_STAGE_BYTES, large_stage)
         self._timely = self._wish
         self._jobs, self._timed_since = 0, time.perf_counter()
 
@@ -39,11 +42,10 @@ class Pace:
 
     def observe(self, rows: int, outcome: Outcome, *, starting: bool) -> None:
         size = max(1, outcome.peak_bytes)
-        self.ahead = min(self._most_ahead, max(1, 3 * MOST_STAGE_BYTES // (size * self._lanes)))
+        self.ahead = min(self._most_ahead, max(1, self._stage_bytes // (size * self._lanes)))
         if self._fixed or not rows:
             return
-        if self._lanes == 1:
-            self._follow_rate()
+        self._follow_rate()
         # Until the first batch is out, jobs stay small, so that reading ahead delays it little.
         most = SMALL_JOB_BYTES / min(6, self._lanes) if starting else LARGE_JOB_BYTES
         by_bytes = rows * min(self._job_bytes, most) / size
@@ -58,11 +60,11 @@ class Pace:
 
     def _follow_rate(self) -> None:
         self._jobs += 1
-        if self._jobs < 4 * self._blocks + 8:
+        if self._jobs < 2 * self._blocks + 16:
             return
         now = time.perf_counter()
         interval, self._jobs, self._timed_since = (now - self._timed_since) / self._jobs, 0, now
         if interval < OFTEN_SECONDS:
-            self._job_bytes = min(2 * self._job_bytes, LARGE_JOB_BYTES, LARGE_STAGE_BYTES // self._blocks)
+            self._job_bytes = min(2 * self._job_bytes, self._largest_bytes)
         elif interval > 4 * OFTEN_SECONDS:
             self._job_bytes = max(self._job_bytes // 2, self._usual_bytes)
