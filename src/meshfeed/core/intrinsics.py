@@ -108,12 +108,12 @@ def address_of(array: Any) -> int:
     return numba.int64(array.ctypes.data)
 
 
-# The operand is the address of the 64 bytes to copy.
-copy_64 = memory_operation(
-    ir.VectorType(I8, 64),
-    types.none,
-    lambda b, pointer, source: b.store(b.load(b.inttoptr(source, pointer.type), align=1), pointer, align=1),
-)
+def _copy(builder: Any, pointer: Any, source: Any) -> None:
+    builder.store(builder.load(builder.inttoptr(source, pointer.type), align=1), pointer, align=1)
+
+
+# The operand is the address of the bytes to copy.
+copy_32, copy_64 = (memory_operation(ir.VectorType(I8, size), types.none, _copy) for size in (32, 64))
 
 
 def _stream(builder: Any, pointer: Any, source: Any) -> None:

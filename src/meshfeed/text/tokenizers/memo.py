@@ -9,7 +9,7 @@ import threading
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
-from meshfeed.core.intrinsics import address_of, copy_64, count_ones, inlined, prefetch, trailing_zeros
+from meshfeed.core.intrinsics import address_of, copy_32, copy_64, count_ones, inlined, prefetch, trailing_zeros
 from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
 from meshfeed.core.runs import copy_runs
@@ -20,6 +20,7 @@ from meshfeed.text.tokenizers.intrinsics import (
     load,
     release,
     store,
+    unlike,
 )
 
 FIRST_SLOTS, MOST_SLOTS = 1 << 16, 1 << 22  # with their records, 2 MiB and 112 MiB
@@ -107,22 +108,20 @@ def hash_word(text: np.ndarray, start: int, length: int) -> int:
     bits = (load(text, start, 0) & HEAD_MASKS[head, 0]) * 0x2545F4914F6CDD1D + length
     bits ^= (bits >> 29) + (load(text, start + 8, 0) & HEAD_MASKS[head, 1]) * 0x5851F42D4C957F2D
     bits += (load(text, start + 16, 0) & HEAD_MASKS[head, 2]) * 0x369DEA0F31A53F85
-    for i in range(24, length, 8):
-        bits = (bits ^ (bits >> 29) ^ load(text, start + min(i, length - 8), 0)) * 0x2545F4914F6CDD1D
+    done = 24
+    while done < length:
+        bits = (bits ^ (bits >> 29) ^ load(text, start + min(done, length - 8), 0)) * 0x2545F4914F6CDD1D
+        done += 8
     bits = (bits ^ (bits >> 32)) * 0x5851F42D4C957F2D
     return bits ^ ((bits >> 32) & 0xFFFFFFFF)
 
 
 @inlined
 def same_word(text: np.ndarray, start: int, other: np.ndarray, place: int, length: int) -> bool:
-    head = np.uint64(min(length, 24))
-    bits = (load(text, start, 0) ^ load(other, place, 0)) & HEAD_MASKS[head, 0]
-    bits |= (load(text, start + 8, 0) ^ load(other, place + 8, 0)) & HEAD_MASKS[head, 1]
-    bits |= (load(text, start + 16, 0) ^ load(other, place + 16, 0)) & HEAD_MASKS[head, 2]
-    for i in range(24, length, 8):
-        if load(text, start + min(i, length - 8), 0) != load(other, place + min(i, length - 8), 0):
-            return False
-    return bits == 0
+    done, address = 0, address_of(other) + place
+    while length - done > 32 and not unlike(text, start + done, address + done):
+        done += 32
+    return trailing_zeros(unlike(text, start + done, address + done) | 1 << 32) >= length - done
 
 
 @inlined
@@ -196,9 +195,11 @@ def _look_up(
             if slot != 0 and length <= LONGEST_WORD and same_word(text, start, records, record, length):
                 source = address_of(records) + record + ((length + 3) & -4)
                 number = (slot >> COUNT_SHIFT) & ((1 << (TAG_SHIFT - COUNT_SHIFT)) - 1)
-                copy_64(ids, 4 * written, source)
-                for done in range(16, number, 16):
+                copy_32(ids, 4 * written, source)
+                done = 8
+                while done < number:
                     copy_64(ids, 4 * (written + done), source + 4 * done)
+                    done += 16
                 written += number
             else:
                 gaps[missing, START], gaps[missing, LENGTH] = start, length
