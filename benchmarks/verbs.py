@@ -7,9 +7,11 @@ the time of a lone `ds[i]`, where the pipeline is indexed and has no `batch`.
 """
 
 import argparse
+import collections
 import itertools
 import os
 import time
+import timeit
 
 import numpy as np
 import pyarrow as pa
@@ -190,10 +192,25 @@ def lookup_microseconds(rows):
     return f"{(time.perf_counter() - start) / 300 * 1e6:.0f} us"
 
 
+def mnist_epochs():
+    """Whole epochs, each a new pass, beside the loop that people write by hand."""
+    images, labels = rng.integers(0, 255, (60_000, 28, 28), np.uint8), np.arange(60_000)
+    loader = mf.Loader(mf.source({"x": images, "y": labels}).shuffle(0).batch(32))
+
+    def by_hand():
+        order = rng.permutation(len(images))
+        for start in range(0, len(order), 32):
+            yield {"x": images[order[start : start + 32]], "y": labels[order[start : start + 32]]}
+
+    for name, epoch in ("meshfeed", lambda: loader), ("NumPy indexing", by_hand):
+        seconds = timeit.repeat(lambda epoch=epoch: collections.deque(epoch(), 1), number=1, repeat=21)
+        print(f"A median epoch of MNIST by {name}: {np.median(seconds) * 1e3:.1f} ms")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
-    parser.add_argument("--seconds", type=float, default=0.5)
+    parser.add_argument("--seconds", type=float, default=1)
     args = parser.parse_args()
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("data",)), jax.P("data"))
     print(
@@ -225,6 +242,7 @@ def main():
         ]
         cells = [f"{ours / 1e3:,.1f} ({ours / theirs:.1f}x)" for ours, theirs in pairs]
         print(f"{name:26}", *(f"{cell:>18}" for cell in [*cells, lookup_microseconds(rows)]), flush=True)
+    mnist_epochs()
 
 
 if __name__ == "__main__":

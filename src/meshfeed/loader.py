@@ -1,9 +1,11 @@
 """Joins a dataset, a pool of workers and a destination. It decides where batches go, never what they hold."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from meshfeed.core.errors import whole_number
+from meshfeed.core.step import Step
 from meshfeed.dataset import Dataset, step_of
 from meshfeed.iterator import DatasetIterator
 from meshfeed.mesh.destinations import ToDevices, ToRank, Whole
@@ -41,7 +43,7 @@ class Loader:
         reading_hosts: int | Sequence[int] | None = None,
     ) -> None:
         self._root, self._pool = step_of(dataset), pool_factory(workers, num_workers)
-        self._prefetch = whole_number("prefetch", prefetch)
+        self._workers, self._prefetch = (workers, num_workers), whole_number("prefetch", prefetch)
         self._destination: Whole
         if sharding is None or isinstance(sharding, Rank):
             if reading_hosts is not None:
@@ -99,6 +101,20 @@ class Loader:
     def specs(self) -> list[Any]:
         """One `spec` for each bucket. Every batch on its way to the devices is checked against them."""
         return list(self._destination.specs)
+
+
+def loaded_step(loader: Loader) -> Step:
+    return loader._root
+
+
+def with_workers(loader: Loader, workers: Any, num_workers: int | None) -> tuple[Loader, str, int | None]:
+    """A copy with those settings replaced that are not None, and the two settings that it then has."""
+    changed, (kind, count) = copy.copy(loader), loader._workers
+    if num_workers is None:  # 0 means no pool at all, so it does not carry over to a kind that is asked for
+        num_workers = (count or None) if workers else count
+    changed._workers = workers or kind, num_workers
+    changed._pool = pool_factory(*changed._workers)
+    return changed, *changed._workers
 
 
 class _FunctionLoader(Loader):

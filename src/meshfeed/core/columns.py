@@ -25,6 +25,8 @@ OBJECT_BYTES = 64  # of a small Python object
 class Column(ABC):
     """An immutable sequence of rows."""
 
+    planned_by: int | None = None  # the number of the step whose work `resolve` finishes
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -28,6 +28,8 @@ class Pace:
         large_stage = max(LARGE_STAGE_BYTES, LARGE_JOB_BYTES * workers)
         self._largest_bytes = max(self._usual_bytes, min(LARGE_JOB_BYTES, large_stage // self._blocks))
         self._stage_bytes = max(3 * MOST_STAGE_BYTES, large_stage)
+        # A batch needs a job of every lane, and should not wait long for them all.
+        self._cpu_seconds = JOB_CPU_SECONDS * min(1, max(0.25, 4 * max(1, workers) / lanes))
         self._timely = self._wish
         self._jobs, self._timed_since = 0, time.perf_counter()
 
@@ -45,11 +47,12 @@ class Pace:
         self.ahead = min(self._most_ahead, max(1, self._stage_bytes // (size * self._lanes)))
         if self._fixed or not rows:
             return
-        self._follow_rate()
+        if self._most_ahead:
+            self._follow_rate()
         # Until the first batch is out, jobs stay small, so that reading ahead delays it little.
         most = SMALL_JOB_BYTES / min(6, self._lanes) if starting else LARGE_JOB_BYTES
         by_bytes = rows * min(self._job_bytes, most) / size
-        by_cpu = rows * JOB_CPU_SECONDS / max(1e-6, outcome.cpu_seconds)
+        by_cpu = rows * self._cpu_seconds / max(1e-6, outcome.cpu_seconds)
         by_wall = rows * JOB_WALL_SECONDS / max(1e-6, outcome.wall_seconds)
         # One slow job, which compiled a kernel or decoded a window, must not collapse the size.
         by_time = max(min(by_cpu, by_wall), self._timely / 2)

@@ -1,5 +1,6 @@
 """The step protocol: an indexed step reads any positions, and every step opens as a stream."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -79,7 +80,9 @@ class BlockJob(Job):
 
     def compute(self, work: Work, start: int, stop: int) -> Block:
         block = join_blocks(self.blocks, self.places).slice(start, stop)
-        data = block.data.resolve()
+        since, data = time.perf_counter(), block.data.resolve()
+        if block.data.planned_by is not None:
+            work.tally.add(block.data.planned_by, "seconds", time.perf_counter() - since)
         if any(work.run.steps[number].action.user_code for number in self.chain):
             data = data.copy()  # a function may edit its rows, and a job may be done twice
         return through(self.chain, Block(data, block.origin.copy()), work, start)

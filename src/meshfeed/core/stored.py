@@ -1,6 +1,7 @@
 """Columns as raw bytes plus a JSON layout, to be memory-mapped back. Nothing is pickled."""
 
 import math
+import os
 from typing import IO, Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy names such as bfloat16)
@@ -64,8 +65,8 @@ def read_column(layout: dict[str, Any], data: np.ndarray) -> Column:
 
 def map_file(path: str) -> np.ndarray:
     """A file's bytes, mapped read-only. Unlike `np.memmap`, the map holds no file descriptor."""
-    with pa.memory_map(path) as file:
-        return np.frombuffer(file.read_buffer(), np.uint8)
+    with pa.memory_map(os.fsencode(path)) as file:  # Arrow takes a `str` only if it is UTF-8
+        return np.frombuffer(memoryview(file.read_buffer()).toreadonly(), np.uint8)
 
 
 def dtype_name(dtype: np.dtype) -> str:

@@ -4,7 +4,6 @@ A shuffled block takes a few records from each of a thousand shards. Asking each
 cost ten times what parsing the records does, so a kernel follows the files' addresses instead.
 """
 
-import operator
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 from meshfeed.core.columns import Bytes
 from meshfeed.core.groups import Picks
 from meshfeed.core.runs import follow_runs
-from meshfeed.formats.index import DamagedIndex, Index
+from meshfeed.formats.index import DamagedIndex, Index, stamp_of
 from meshfeed.formats.storage import MAX_MAPS, File
 
 _OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
@@ -22,7 +21,6 @@ _FEWEST_FILES, _FEWEST_ROWS = 8, 64  # a block with fewer of both is as quick to
 _COPIED_BYTES = 32 << 20  # of all indexes. The rest stay mapped, and cost a look at their files each block.
 _SHORT_BYTES = 1 << 16  # an index that is not worth a map
 _NO_BYTES = Bytes.from_offsets(np.zeros(0, np.uint8), np.zeros(1))
-_stamp = operator.attrgetter("st_size", "st_mtime_ns")
 
 
 class ScatteredReader:
@@ -92,6 +90,6 @@ class ScatteredReader:
 
 def _unchanged(paths: np.ndarray, stamps: np.ndarray) -> bool:
     try:
-        return list(map(_stamp, map(os.stat, paths))) == stamps.tolist()
+        return list(map(stamp_of, map(os.stat, paths))) == stamps.tolist()
     except OSError:
         return False

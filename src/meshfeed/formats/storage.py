@@ -17,6 +17,7 @@ import pyarrow as pa
 from meshfeed.core.columns import Bytes, offsets_of
 from meshfeed.core.errors import DataError
 from meshfeed.core.memory import allocate
+from meshfeed.core.stored import map_file
 from meshfeed.formats import stores
 
 MAX_MAPS = 24_000  # Linux allows a process 65,530. A map holds no file descriptor.
@@ -64,7 +65,7 @@ class File:
     def mapped(self) -> np.ndarray:
         """A local file as read-only uint8. Call it for each read, and do not keep the result."""
         self.check_unchanged()
-        return map_file(self.url, self.version, self.size)
+        return map_version(self.url, self.version, self.size)
 
     def read(self, start: int = 0, stop: int | None = None) -> bytes:
         """A copy of a range, cut off at the end of the file as a slice is."""
@@ -150,12 +151,9 @@ class _RemoteStream(io.RawIOBase):
 
 
 @functools.lru_cache(MAX_MAPS)
-def map_file(path: str, version: str, size: int) -> np.ndarray:
+def map_version(path: str, version: str, size: int) -> np.ndarray:
     """The bytes of one version of a local file. The map lasts as long as any array over it."""
-    if not size:
-        return np.frombuffer(b"", np.uint8)
-    with pa.memory_map(os.fsencode(path)) as mapping:
-        return np.frombuffer(memoryview(mapping.read_buffer(size)).toreadonly(), np.uint8)
+    return map_file(path)[:size]
 
 
 def normalise(path: str | os.PathLike[str]) -> str:

@@ -1,6 +1,5 @@
-"""Finds the pipeline that a command line names, and reads its steps and workers."""
+"""Finds the pipeline that a command line names, and reads its steps."""
 
-import copy
 import importlib
 import os
 import runpy
@@ -11,12 +10,9 @@ from typing import Any
 
 from meshfeed.core.step import Step
 from meshfeed.dataset import Dataset, step_of
-from meshfeed.loader import Loader
-from meshfeed.workers.pools import pool_factory
+from meshfeed.loader import Loader, loaded_step
 
 Pipeline = Dataset | Loader
-
-_POOLS = {"thread_pool": "threads", "Processes": "processes", "RayTasks": "ray"}
 
 
 def load_pipeline(reference: str) -> Pipeline:
@@ -54,23 +50,7 @@ def _run(place: str) -> Mapping[str, Any]:
 
 def own_steps(pipeline: Pipeline, command: str) -> Step:
     """The last step, which for a loader is that of its dataset."""
-    root = pipeline._root if isinstance(pipeline, Loader) else step_of(pipeline)
+    root = loaded_step(pipeline) if isinstance(pipeline, Loader) else step_of(pipeline)
     if root.name == "from_function":
         raise ValueError(f"`{command}` cannot see inside `Loader.from_function`. Name a meshfeed Dataset.")
     return root
-
-
-def workers_of(loader: Loader) -> tuple[str, int | None]:
-    """The loader's `workers` and `num_workers`."""
-    pool: Any = loader._pool
-    return (_POOLS[pool.func.__name__], pool.keywords["count"]) if hasattr(pool, "func") else ("threads", 0)
-
-
-def with_workers(pipeline: Pipeline, workers: str | None, num_workers: int | None) -> Loader:
-    """The pipeline as a loader, with those of its settings replaced that are not None."""
-    loader = copy.copy(pipeline) if isinstance(pipeline, Loader) else Loader(pipeline)
-    if workers is not None or num_workers is not None:
-        kind, count = workers_of(loader)
-        # A count of 0 means no pool at all, so it does not carry over to a kind that is asked for.
-        loader._pool = pool_factory(workers or kind, (count or None) if num_workers is None else num_workers)
-    return loader

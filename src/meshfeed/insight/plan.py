@@ -8,7 +8,7 @@ import numpy as np
 
 from meshfeed.insight.pipelines import Pipeline, own_steps
 from meshfeed.mesh import ownership
-from meshfeed.mesh.rows import RowLayout
+from meshfeed.mesh.rows import RowLayout, reading_shards
 from meshfeed.mesh.samples import batch_shape
 from meshfeed.steps.batch import Batch
 
@@ -24,7 +24,7 @@ def plan_hosts(
 ) -> dict[str, Any]:
     """Each host has an equal run of the mesh's devices, as in `Mesh(np.reshape(jax.devices(), shape), names)`."""
     root, holders = own_steps(pipeline, "plan"), _holders(mesh, hosts, batch_axes)
-    shape, talks, reading = batch_shape(root), hosts > 1, _reading(holders, reading_hosts)
+    shape, talks, reading = batch_shape(root), hosts > 1, reading_shards(holders, reading_hosts)
     layout, size = RowLayout(shape, len(holders), reading), shape[-1]
     ownership.check_fixed_shapes(root, layout, reading_hosts=reading_hosts is not None)
     shards_on: list[list[int]] = [[] for _ in range(hosts)]
@@ -74,15 +74,6 @@ def plan_hosts(
         "hosts": entries,
         "notes": notes,
     }
-
-
-def _reading(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> Sequence[int]:
-    """The shards that hold real rows."""
-    if reading_hosts is None:
-        return range(len(holders))
-    from meshfeed.mesh.dispatcher import _reading_shards  # it imports JAX
-
-    return _reading_shards(holders, reading_hosts)
 
 
 def _holders(mesh: Mapping[str, int], hosts: int, batch_axes: Sequence[str]) -> list[set[int]]:

@@ -13,8 +13,8 @@ from loky import cpu_count
 from meshfeed.core.node import Node
 from meshfeed.core.report import TOTALS
 from meshfeed.insight.advice import advise
-from meshfeed.insight.pipelines import Pipeline, own_steps, with_workers, workers_of
-from meshfeed.loader import Loader
+from meshfeed.insight.pipelines import Pipeline, own_steps
+from meshfeed.loader import Loader, with_workers
 from meshfeed.workers.watch import runs_user_code
 
 _SAMPLE_SECONDS = 0.1
@@ -28,8 +28,8 @@ def profile_pipeline(
 ) -> dict[str, Any]:
     """Take batches until `seconds` after the first, or until `steps` or the end, with no trainer to wait for."""
     root = own_steps(pipeline, "profile")
-    loader = with_workers(pipeline, workers, num_workers)
-    kind, count = workers_of(loader)
+    given = pipeline if isinstance(pipeline, Loader) else Loader(pipeline)
+    loader, kind, count = with_workers(given, workers, num_workers)
 
     began = time.perf_counter()
     with iter(loader) as batches:  # kernels compile here, so that no step is blamed for it

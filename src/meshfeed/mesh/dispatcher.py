@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshfeed.core.errors import whole_number
-from meshfeed.mesh.rows import RowLayout
+from meshfeed.mesh.rows import RowLayout, reading_shards
 from meshfeed.mesh.shardings import as_shardings, shard_holders
 
 
@@ -30,7 +30,7 @@ class Dispatcher:
         shape = tuple(whole_number("logical_size", size, least=1) for size in sizes)
         self.shardings = as_shardings(sharding)
         self.holders = shard_holders(self.shardings, len(shape) - 1)
-        reading = _reading_shards(self.holders, reading_hosts)
+        reading = reading_shards(self.holders, reading_hosts)
         self.reading_hosts = sorted(set().union(*(self.holders[shard] for shard in reading)))
         self.layout = RowLayout(shape, len(self.holders), reading)
         self.logical_size = shape if len(shape) > 1 else shape[0]
@@ -75,26 +75,3 @@ class Dispatcher:
                     f"A {kind} batch has shapes that start with {shape}, but "
                     f"batch{jax.tree_util.keystr(path)} has the shape {np.shape(leaf)}."
                 )
-
-
-def _reading_shards(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> list[int]:
-    hosts = list(dict.fromkeys(host for shard in holders for host in sorted(shard)))
-    if reading_hosts is None:
-        return list(range(len(holders)))
-    if isinstance(reading_hosts, Sequence):
-        chosen, asked = {whole_number("reading_hosts", host) for host in reading_hosts}, len(reading_hosts)
-    else:
-        asked = whole_number("reading_hosts", reading_hosts, least=1)
-        chosen = set(hosts[:asked])
-    if not asked or len(chosen.intersection(hosts)) < asked:
-        raise ValueError(
-            f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a "
-            f"count up to {len(hosts)}, or some of those indices, each once."
-        )
-    shards = [number for number, shard in enumerate(holders) if shard <= chosen]
-    if not shards:
-        raise ValueError(
-            f"`reading_hosts` is {reading_hosts}, but all their rows are replicated on other hosts, which "
-            f"would have to read them too. Include all the hosts of one shard, such as {sorted(holders[0])}."
-        )
-    return shards

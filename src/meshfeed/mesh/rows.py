@@ -91,3 +91,27 @@ class RankPlacement:
         share = size // self.rank.count
         rows = slice(self.rank.index * share, (self.rank.index + 1) * share)
         return leaf[(slice(None),) * axis + (rows,)] if axis else leaf[rows]
+
+
+def reading_shards(holders: list[set[int]], reading_hosts: int | Sequence[int] | None) -> list[int]:
+    """The shards that hold real rows, given the hosts that hold each shard."""
+    hosts = list(dict.fromkeys(host for shard in holders for host in sorted(shard)))
+    if reading_hosts is None:
+        return list(range(len(holders)))
+    if isinstance(reading_hosts, Sequence):
+        chosen, asked = {whole_number("reading_hosts", host) for host in reading_hosts}, len(reading_hosts)
+    else:
+        asked = whole_number("reading_hosts", reading_hosts, least=1)
+        chosen = set(hosts[:asked])
+    if not asked or len(chosen.intersection(hosts)) < asked:
+        raise ValueError(
+            f"`reading_hosts` is {reading_hosts}, but the sharding's hosts are {sorted(hosts)}. Pass a "
+            f"count up to {len(hosts)}, or some of those indices, each once."
+        )
+    shards = [number for number, shard in enumerate(holders) if shard <= chosen]
+    if not shards:
+        raise ValueError(
+            f"`reading_hosts` is {reading_hosts}, but all their rows are replicated on other hosts, which "
+            f"would have to read them too. Include all the hosts of one shard, such as {sorted(holders[0])}."
+        )
+    return shards

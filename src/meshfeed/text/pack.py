@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -142,7 +143,8 @@ class Pack(Step):
             if count := len(packed.chosen):
                 origin, firsts = held.origin(), packed.plan.documents[packed.plan.rows[packed.chosen]]
                 keys = combine(row_key, np.arange(done, done + count))
-                rows = new_block(held.rows(packed.plan, packed.chosen), keys, origin[firsts, RECORD])
+                plans = replace(held.rows(packed.plan, packed.chosen), planned_by=driver.run.numbers[self])
+                rows = new_block(plans, keys, origin[firsts, RECORD])
                 driver.run.trace(rows, partial(_documents_of, origin, packed))
                 self._count(driver, packed.plan, since)
                 yield Span(rows, partial(_cursor, done, held.trail, packed.place))

@@ -46,6 +46,7 @@ class PackedRows(Column):
     sizes: np.ndarray  # (lines, pieces)
     addresses: np.ndarray  # (fields, pieces)
     owners: Sequence[Any]  # keeps the memory at those addresses alive
+    planned_by: int | None = None
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -57,7 +58,7 @@ class PackedRows(Column):
         return self._rows(self.starts[start:stop], self.stops[start:stop])
 
     def _rows(self, starts: np.ndarray, stops: np.ndarray) -> "PackedRows":
-        return PackedRows(self.form, starts, stops, self.sizes, self.addresses, self.owners)
+        return PackedRows(self.form, starts, stops, self.sizes, self.addresses, self.owners, self.planned_by)
 
     def rows(self) -> list[Any]:
         return self.resolve().rows()
@@ -91,6 +92,7 @@ class PackedRows(Column):
             np.concatenate([part.sizes[:, pieces] for part, pieces in used], 1),
             np.concatenate([part.addresses[:, pieces] for part, pieces in used], 1),
             [part.owners for part in parts],
+            parts[0].planned_by,
         )
         return joined if places is None else joined.take(inverse(places))
 
