@@ -3,7 +3,7 @@
     python benchmarks/record_formats.py [--mb 32] [--shards 8] [--formats tfrecord npy ...]
 
 It needs TensorFlow, which writes the Examples, and `array_record`. Other peers that are not installed are
-left out. Every reader repeats its warm files for a second, after a start that is not timed, and delivers
+left out. Every reader repeats its warm files for 1.5 s, after a start that is not timed, and delivers
 batches of NumPy arrays or `bytes`. Shuffled, tf.data and webdataset only use a buffer of 10,000 rows.
 """
 
@@ -24,7 +24,7 @@ import meshfeed as mf
 
 TOKENS_A_ROW = {"small": 128, "large": 32_768}
 BATCH = {"small": 256, "large": 16}
-BUFFER_ROWS, MOST_FILES, SECONDS = 10_000, 20_000, 1
+BUFFER_ROWS, MOST_FILES, SECONDS = 10_000, 20_000, 1.5
 
 
 def serialize(rows):
@@ -154,7 +154,7 @@ FORMATS = {
 
 def batches_a_second(batches):
     next(batches)
-    for seconds in SECONDS / 2, SECONDS:
+    for seconds in SECONDS, SECONDS:
         start, count = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < seconds:
             next(batches)
@@ -166,7 +166,7 @@ def batches_a_second(batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mb", type=int, default=32, help="megabytes of tokens in each case")
+    parser.add_argument("--mb", type=int, default=128, help="megabytes of tokens in each case")
     parser.add_argument("--shards", type=int, default=8)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     arguments = parser.parse_args()

@@ -154,7 +154,7 @@ class Dense(Column):
         if self._address is None:  # `np.take` would copy it all first
             return Dense(np.ascontiguousarray(values[indices]), plain=self.plain)
         out = allocate((len(indices), *values.shape[1:]), values.dtype)
-        if entry_bytes(values) >= 256 and len(indices) > 1:
+        if (entry_bytes(values) >= 256 and len(indices) > 1) or not values.flags.aligned:
             fetch_rows(np.array([self._address]), np.zeros_like(indices), indices, out)
         else:
             values.take(indices, 0, out, "clip")
@@ -164,7 +164,7 @@ class Dense(Column):
     def _address(self) -> int | None:
         """Where the rows lie, if they are plain bytes end to end."""
         values = self.values
-        usable = values.flags.c_contiguous and values.flags.aligned and not values.dtype.hasobject
+        usable = values.flags.c_contiguous and not values.dtype.hasobject
         return values.ctypes.data if usable else None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow
-from meshfeed.core.columns import Column, Struct, concat, offsets_of
+from meshfeed.core.columns import Column, Struct, concat, offsets_of, take_picks
 from meshfeed.core.errors import DataError
 from meshfeed.core.groups import group_by, part_of, pick
 from meshfeed.core.hashing import digest
@@ -131,6 +131,9 @@ class FileSource(Source):
 
     def read(self, records: np.ndarray) -> Column:
         picks = pick(self._offsets, records)
+        if self.format.maps_files and not self._remote:
+            views = [self.format.mapped(self.files[n], self._indexes[n]) for n in picks.parts.tolist()]
+            return self._decode(take_picks(views, picks), records)
         if self._scattered.stale:
             self._scattered = self._new_scattered()
         read: Callable[[File, Index, Any], Column]

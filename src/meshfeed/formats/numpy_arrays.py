@@ -1,5 +1,6 @@
 """NumPy's `.npy` and `.npz` files. Rows lie along the first axis."""
 
+import functools
 import math
 import struct
 import zipfile
@@ -19,7 +20,7 @@ from meshfeed.formats.array_header import ArrayHeader
 from meshfeed.formats.compression import check_unpacked_size
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import Format, RowError
-from meshfeed.formats.storage import File
+from meshfeed.formats.storage import MAX_MAPS, File
 
 FIELD = "array"
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -29,6 +30,8 @@ _ZIP_ENTRY = struct.Struct("<26xHH")  # a member's own header, up to the lengths
 @dataclass(kw_only=True)
 class _Arrays(Format):
     """Files whose `index.meta["arrays"]` has a header for each field."""
+
+    maps_files = True
 
     def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str] | None:
         first = _row_types(indexes[0])
@@ -41,7 +44,13 @@ class _Arrays(Format):
         return list(first)
 
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
-        return Struct({name: _take(file, header, rows) for name, header in _headers(index).items()})
+        if file.is_local:
+            return self.mapped(file, index).take(rows)
+        return Struct({name: _fetch(file, header, rows) for name, header in _headers(index).items()})
+
+    def mapped(self, file: File, index: Index) -> Column:
+        file.check_unchanged()
+        return _mapped_arrays(file, index)
 
     def decode(self, column: Column) -> Column:
         assert isinstance(column, Struct)
@@ -157,9 +166,12 @@ def _row_types(index: Index) -> dict[str, str]:
     return types
 
 
-def _take(file: File, header: ArrayHeader, rows: np.ndarray) -> Column:
-    if file.is_local:
-        return Dense(header.view(file.mapped())).take(rows)
+@functools.lru_cache(MAX_MAPS)
+def _mapped_arrays(file: File, index: Index) -> Struct:
+    return Struct({name: Dense(header.view(file.mapped())) for name, header in _headers(index).items()})
+
+
+def _fetch(file: File, header: ArrayHeader, rows: np.ndarray) -> Column:
     (count, *shape), size = header.shape, header.dtype.itemsize
     width = math.prod(shape)
     if header.fortran_order:  # each value of a row lies apart

@@ -60,6 +60,7 @@ class Format(ABC):
     partitioned: ClassVar[bool] = False  # whether folder names such as `lang=en` are fields
     # The index's array of the records' n + 1 byte boundaries. A format without one has its own `read`.
     bounds: ClassVar[str] = ""
+    maps_files: ClassVar[bool] = False
     maps_chunks: ClassVar[bool] = False  # whether `read_chunk` may return views of a mapped file
 
     # The user's `columns`, set before `index`, which must not depend on them. A format may skip the other
@@ -117,6 +118,10 @@ class Format(ABC):
         """Rows of an addressable file, in the order asked. `rows` is int64, not empty, and may repeat."""
         starts, stops = index.take(self.bounds, np.concatenate([rows, rows + 1])).reshape(2, -1)
         return file.read_runs(starts, stops - starts)
+
+    def mapped(self, file: File, index: Index) -> Column:
+        """All that `read` could give of a local file, as views of its map. It needs `maps_files`."""
+        raise NotImplementedError
 
     def read_range(self, file: File, index: Index, rows: range) -> Column:
         """`read`, for consecutive rows."""
