@@ -1,3 +1,4 @@
+import os
 import pickle
 import struct
 
@@ -94,6 +95,26 @@ def test_megatron_tokens_that_are_short_changed_or_missing(tmp_path):
     data.unlink()
     with pytest.raises(FileNotFoundError, match=r"a\.bin"):
         mf.read(tmp_path)
+
+
+@pytest.mark.parametrize("options", [{}, {"length": 2, "stride": 1}, {"delimiter": 0}], ids=str)
+def test_many_shards_are_shuffled_together_and_watched(tmp_path, options):
+    for shard in range(20):
+        documents = [[shard + 1] * (n + 1) + [0] for n in range(6)]
+        if options:
+            put(tmp_path / f"{shard:02}.bin", llm_c([token for document in documents for token in document]))
+        else:
+            write_megatron(tmp_path / f"{shard:02}", [[document] for document in documents])
+    rows = mf.read(tmp_path, **options)
+    in_order = [rows[n]["tokens"].tolist() for n in range(len(rows))]
+    shuffled = list(rows.shuffle(seed=0))
+    assert [row["tokens"].tolist() for row in shuffled] == [
+        in_order[n] for n in mf.range(len(rows)).shuffle(0)
+    ]
+    assert shuffled[0]["tokens"].dtype == np.int32
+    os.truncate(tmp_path / "07.bin", 0)
+    with pytest.raises(mf.DataError, match=r"07\.bin"):
+        list(rows.shuffle(seed=0))
 
 
 def test_a_billion_rows_cost_nothing_to_open(tmp_path):

@@ -51,12 +51,7 @@ class FileSource(Source):
             self._check_columns([*fields, *self._partitions])
         if any(index.chunks is not None for index in self._indexes):
             self._cut_chunks()
-        self._scattered = self._new_scattered()
-
-    def _new_scattered(self) -> ScatteredReader:
-        return ScatteredReader(
-            self.files, self._indexes, "" if self.format.files_differ else self.format.bounds
-        )
+        self._scattered = ScatteredReader(self.format, self.files, self._indexes)
 
     def _find_partitions(self, stored: Sequence[str], base: str) -> None:
         if self.format.partitioned:
@@ -135,7 +130,7 @@ class FileSource(Source):
             views = [self.format.mapped(self.files[n], self._indexes[n]) for n in picks.parts.tolist()]
             return self._decode(take_picks(views, picks), records)
         if self._scattered.stale:
-            self._scattered = self._new_scattered()
+            self._scattered = ScatteredReader(self.format, self.files, self._indexes)
         read: Callable[[File, Index, Any], Column]
         if ranges := picks.ranges():
             read, places, rows = self.format.read_range, None, [range(*ends) for ends in ranges]

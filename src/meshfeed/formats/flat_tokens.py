@@ -12,9 +12,9 @@ from meshfeed.core.errors import DataError, whole_number
 from meshfeed.formats.array_header import MAGIC, ArrayHeader
 from meshfeed.formats.compression import codec_of, pieces
 from meshfeed.formats.index import Index
-from meshfeed.formats.protocol import Format
+from meshfeed.formats.protocol import Directory
 from meshfeed.formats.storage import File
-from meshfeed.formats.token_runs import FIELD, check_same_dtype, read_tokens
+from meshfeed.formats.token_runs import TokenFormat, read_tokens
 
 _LLM_C_HEADER_BYTES = 1024
 # By magic number: the version and the type. Llama 3's ids are written as uint32, and all fit int32.
@@ -23,7 +23,7 @@ _LLM_C_EVALUATION = 20240522
 
 
 @dataclass(kw_only=True)
-class FlatTokens(Format):
+class FlatTokens(TokenFormat):
     """A row is a window of `length` tokens, or a document that `delimiter` marks."""
 
     name = "tokens"
@@ -69,7 +69,7 @@ class FlatTokens(Format):
         return Index(len(bounds) - 1, meta=meta, arrays={"bounds": bounds})
 
     def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str]:
-        check_same_dtype(files, indexes)
+        fields = super().prepare(files, indexes)
         longest = max(index.meta["tokens"] for index in indexes)
         if self.length and 0 < longest < self.length:
             raise ValueError(f"`length` is {self.length:,}, but no file has more than {longest:,} tokens.")
@@ -78,13 +78,31 @@ class FlatTokens(Format):
                 f"`delimiter` is {self.delimiter}, which occurs neither in {files[0]} nor in any other file. "
                 "Check it and `dtype`, or read windows with `length`."
             )
-        return [FIELD]
+        return fields
 
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
         if self.length and self.stride:
             return read_tokens(file, index, rows * self.stride, np.full(len(rows), self.length))
         starts, stops = index.take("bounds", np.concatenate([rows, rows + 1])).reshape(2, -1)
         return read_tokens(file, index, starts, stops - starts)
+
+    def directory(self, file: File, index: Index) -> Directory:
+        facts = index.meta["header"], 0, 0
+        return (
+            Directory(np.zeros(0), None, facts)
+            if self.length
+            else Directory(index.array("bounds"), index.stored, facts)
+        )
+
+    def find_runs(
+        self, tables: np.ndarray, which: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if self.length and self.stride:
+            starts, stops = rows * self.stride, rows * self.stride + self.length
+        else:
+            starts, stops = super().find_runs(tables, which, rows)
+        headers, width = tables[which, 1], np.dtype(self.shared_dtype).itemsize
+        return headers + starts * width, headers + stops * width
 
     def _read_header(self, file: File) -> tuple[np.dtype, int, bool]:
         """The type of the tokens, where they start, and whether llm.c wrote them."""

@@ -67,7 +67,7 @@ class _StoredIndex(Index):
     def __init__(self, path: str, status: os.stat_result, start: int, header: dict[str, Any]) -> None:
         super().__init__(header["count"], meta=header["meta"], chunks=header["chunks"])
         self._path, self._start = path, start
-        self.stored = path, stamp_of(status)
+        self.stored = path, _stamp(status)
         self._places: dict[str, list[int]] = header["places"]  # first word and length
         self._pages: int = header["pages"]
         self._checked: np.ndarray | None = None
@@ -101,7 +101,7 @@ class _StoredIndex(Index):
 
     def _check_unchanged(self) -> tuple[int, int]:
         with contextlib.suppress(OSError):
-            if (self._path, stamp := stamp_of(os.stat(self._path))) == self.stored:
+            if (self._path, stamp := _stamp(os.stat(self._path))) == self.stored:
                 return stamp
         raise DamagedIndex
 
@@ -109,7 +109,7 @@ class _StoredIndex(Index):
         return self.__dict__ | {"_checked": None}
 
 
-def stamp_of(status: os.stat_result) -> tuple[int, int]:
+def _stamp(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
@@ -158,7 +158,7 @@ class IndexCache:
                 text = stream.read(min(length, status.st_size))
         except (OSError, struct.error):
             return None
-        if magic != _MAGIC or zlib.crc32(text) != checksum or (path, stamp_of(status)) in _damaged:
+        if magic != _MAGIC or zlib.crc32(text) != checksum or (path, _stamp(status)) in _damaged:
             return None
         header, start = json.loads(text), _PREFIX.size + length
         if header["version"] != version or status.st_size != start + 8 * header["pages"] * (_PAGE_WORDS + 1):

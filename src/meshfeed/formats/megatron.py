@@ -5,25 +5,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numba
 import numpy as np
 
 from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
-from meshfeed.core.intrinsics import load_word
-from meshfeed.core.kernels import kernel, read_only
+from meshfeed.core.intrinsics import load_word, pointer_like
+from meshfeed.core.kernels import kernel
 from meshfeed.formats.index import Index
-from meshfeed.formats.protocol import Format
+from meshfeed.formats.protocol import Directory
 from meshfeed.formats.storage import File, find_file, find_files, with_suffix
-from meshfeed.formats.token_runs import FIELD, check_same_dtype, read_tokens
+from meshfeed.formats.token_runs import TokenFormat, read_tokens
 
 _HEADER = struct.Struct("<9sQBQQ")
 _LENGTHS_START = _HEADER.size
+_BYTES = np.zeros(0, np.uint8)
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 
 
 @dataclass(kw_only=True)
-class Megatron(Format):
+class Megatron(TokenFormat):
     """A row is a document: all of its sequences, end to end."""
 
     name = "megatron"
@@ -69,16 +71,22 @@ class Megatron(Format):
         )
         return Index(count, meta=meta, arrays={"starts": starts, "lengths": lengths})
 
-    def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str]:
-        check_same_dtype(files, indexes)
-        return [FIELD]
-
     def read(self, file: File, index: Index, rows: np.ndarray) -> Column:
         idx = index.companion
         assert idx is not None
         if idx.is_local:
             return read_tokens(file, index, *_find_documents(file, idx, idx.mapped(), index.meta, rows))
         return read_tokens(file, index, index.take("starts", rows), index.take("lengths", rows))
+
+    def directory(self, file: File, index: Index) -> Directory:
+        idx = index.companion
+        assert idx is not None
+        return Directory(idx.mapped(), (idx.url, idx.stamp), _facts(file, index.meta))
+
+    def find_runs(
+        self, tables: np.ndarray, which: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return _look_up(_BYTES, tables, which, rows, np.dtype(self.shared_dtype).itemsize)
 
     def locate(self, file: File, index: Index, row: int) -> str:
         return f"document {row} of {file}"
@@ -129,28 +137,36 @@ def _find_documents(
     file: File, idx: File, data: np.ndarray, meta: dict[str, Any], rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The start and length of each document, in tokens."""
-    shift = np.dtype(meta["dtype"]).itemsize.bit_length() - 1
-    starts, lengths = _look_up(read_only(data), meta["sequences"], meta["documents"], shift, file.size, rows)
-    if (faults := lengths < 0).any():
+    tables, width = np.array([[data.ctypes.data, *_facts(file, meta)]]), np.dtype(meta["dtype"]).itemsize
+    starts, stops = _look_up(_BYTES, tables, np.zeros_like(rows), rows, width)
+    if (faults := stops < 0).any():
         raise DataError(
             f"Cannot read document {rows[faults.argmax()]} of {file}: its sequences, offsets and lengths in "
             f"{idx} contradict each other or lie outside the file. The index is corrupt."
         )
-    return starts, lengths
+    return starts // width, (stops - starts) // width
+
+
+def _facts(file: File, meta: dict[str, Any]) -> tuple[int, int, int]:
+    return meta["sequences"], meta["documents"], file.size
 
 
 @kernel
 def _look_up(
-    idx: np.ndarray, sequences: int, documents: int, shift: int, size: int, rows: np.ndarray
+    like: np.ndarray, tables: np.ndarray, which: np.ndarray, rows: np.ndarray, width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A length of -1 marks a document whose sequences do not fill the bytes up to the next one's."""
-    offsets_start, bounds_start = _LENGTHS_START + 4 * sequences, _LENGTHS_START + 12 * sequences
-    starts, lengths = np.empty_like(rows), np.empty_like(rows)
+    """Each document's first byte and end. An end of -1 marks one whose sequences do not fill those bytes."""
+    starts, stops = np.empty_like(rows), np.empty_like(rows)
     for i in range(len(rows)):
+        sequences, documents, size = tables[which[i], 1], tables[which[i], 2], tables[which[i], 3]
+        offsets_start, bounds_start = _LENGTHS_START + 4 * sequences, _LENGTHS_START + 12 * sequences
+        idx = numba.carray(
+            pointer_like(like, tables[which[i], 0]), bounds_start + 8 * (documents + (documents > 0))
+        )
         first, last = rows[i], rows[i] + 1
         if documents:
             first, last = load_word(idx, bounds_start + 8 * first), load_word(idx, bounds_start + 8 * last)
-        starts[i], lengths[i] = 0, -1
+        starts[i], stops[i] = 0, -1
         if not 0 <= first <= last <= sequences:
             continue
         start = load_word(idx, offsets_start + 8 * first) if first < sequences else size
@@ -158,10 +174,6 @@ def _look_up(
         length = 0
         for sequence in range(first, last):
             length += load_word(idx, _LENGTHS_START + 4 * sequence) & 0xFFFFFFFF
-        if (
-            0 <= start <= stop <= size
-            and stop - start == length << shift
-            and start >> shift << shift == start
-        ):
-            starts[i], lengths[i] = start >> shift, length
-    return starts, lengths
+        if 0 <= start <= stop <= size and stop - start == length * width and not start & (width - 1):
+            starts[i], stops[i] = start, stop
+    return starts, stops

@@ -50,6 +50,11 @@ class File:
     def is_local(self) -> bool:
         return not stores.is_url(self.url)
 
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """A local file's size and modification time."""
+        return self.size, int(self.version)
+
     def check_unchanged(self) -> None:
         try:
             if self.is_local:  # every read comes here, so build no `File`
