@@ -11,8 +11,8 @@ from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError, whole_number
 from meshfeed.formats.array_header import MAGIC, ArrayHeader
 from meshfeed.formats.compression import codec_of, pieces
+from meshfeed.formats.directories import Directory, Scattered
 from meshfeed.formats.index import Index
-from meshfeed.formats.protocol import Directory
 from meshfeed.formats.storage import File
 from meshfeed.formats.token_runs import TokenFormat, read_tokens
 
@@ -87,22 +87,17 @@ class FlatTokens(TokenFormat):
         return read_tokens(file, index, starts, stops - starts)
 
     def directory(self, file: File, index: Index) -> Directory:
-        facts = index.meta["header"], 0, 0
-        return (
-            Directory(np.zeros(0), None, facts)
-            if self.length
-            else Directory(index.array("bounds"), index.stored, facts)
-        )
+        if self.length:
+            return Directory((), None, (index.meta["header"],))
+        return Directory((index.array("bounds"),), index.stored, (index.meta["header"],))
 
-    def find_runs(
-        self, tables: np.ndarray, which: np.ndarray, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def read_scattered(self, rows: Scattered) -> Column:
         if self.length and self.stride:
-            starts, stops = rows * self.stride, rows * self.stride + self.length
+            starts, stops = rows.within * self.stride, rows.within * self.stride + self.length
         else:
-            starts, stops = super().find_runs(tables, which, rows)
-        headers, width = tables[which, 1], np.dtype(self.shared_dtype).itemsize
-        return headers + starts * width, headers + stops * width
+            starts, stops = rows.pairs(0, rows.within)
+        headers, width = rows.tables[rows.which, -1], np.dtype(self.shared_dtype).itemsize
+        return self.tokens_between(rows, headers + starts * width, headers + stops * width)
 
     def _read_header(self, file: File) -> tuple[np.dtype, int, bool]:
         """The type of the tokens, where they start, and whether llm.c wrote them."""

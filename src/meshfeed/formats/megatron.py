@@ -12,8 +12,8 @@ from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.intrinsics import load_word, pointer_like
 from meshfeed.core.kernels import kernel
+from meshfeed.formats.directories import Directory, Scattered
 from meshfeed.formats.index import Index
-from meshfeed.formats.protocol import Directory
 from meshfeed.formats.storage import File, find_file, find_files, with_suffix
 from meshfeed.formats.token_runs import TokenFormat, read_tokens
 
@@ -81,12 +81,11 @@ class Megatron(TokenFormat):
     def directory(self, file: File, index: Index) -> Directory:
         idx = index.companion
         assert idx is not None
-        return Directory(idx.mapped(), (idx.url, idx.stamp), _facts(file, index.meta))
+        return Directory((idx.mapped(),), (idx.url, idx.stamp), _facts(file, index.meta))
 
-    def find_runs(
-        self, tables: np.ndarray, which: np.ndarray, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        return _look_up(_BYTES, tables, which, rows, np.dtype(self.shared_dtype).itemsize)
+    def read_scattered(self, rows: Scattered) -> Column:
+        width = np.dtype(self.shared_dtype).itemsize
+        return self.tokens_between(rows, *_look_up(_BYTES, rows.tables, rows.which, rows.within, width))
 
     def locate(self, file: File, index: Index, row: int) -> str:
         return f"document {row} of {file}"

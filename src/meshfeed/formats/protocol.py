@@ -22,15 +22,15 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError
-from meshfeed.core.runs import follow_runs
 from meshfeed.core.source import Source
 from meshfeed.formats.compression import CODECS
+from meshfeed.formats.directories import Directory, Scattered
 from meshfeed.formats.index import Index
 from meshfeed.formats.storage import File, StorageOptions, list_files
 from meshfeed.formats.stores import public
@@ -44,14 +44,6 @@ class RowError(DataError):
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(row, cause)
         self.row, self.cause = row, cause
-
-
-class Directory(NamedTuple):
-    """What says where the rows of one local file lie."""
-
-    array: np.ndarray
-    stored: tuple[str, tuple[int, int]] | None  # the path and stamp of the file that `array` maps
-    facts: tuple[int, int, int] = (0, 0, 0)
 
 
 @dataclass(kw_only=True)
@@ -142,23 +134,15 @@ class Format(ABC):
 
     @property
     def scatters(self) -> bool:
-        """Whether the next three methods can read rows of many local files at once."""
+        """Whether the next two methods can read rows of many local files at once."""
         return bool(self.bounds) and not self.files_differ
 
     def directory(self, file: File, index: Index) -> Directory:
-        return Directory(index.array(self.bounds), index.stored)
+        return Directory((index.array(self.bounds),), index.stored)
 
-    def find_runs(
-        self, tables: np.ndarray, which: np.ndarray, rows: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The first byte and the end of each row. `tables[which[i]]` has its directory's address and facts."""
-        return follow_runs(
-            tables[:, :1] * (0, 1, 1) + (0, 0, 8), which, rows, 1
-        )  # a row ends where the next starts
-
-    def from_runs(self, runs: Bytes) -> Column:
-        """What `read` would give, from those bytes, end to end."""
-        return runs
+    def read_scattered(self, rows: Scattered) -> Column:
+        """What `read` would give for each file, joined. After a `DataError`, they are read one by one."""
+        return rows.fetch(*rows.pairs(0, rows.within))
 
     def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
         """All the rows of one of the chunks that `index` lists."""

@@ -6,15 +6,18 @@ cost ten times what parsing the records does, so a kernel follows the files' add
 
 import operator
 import os
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from pyarrow.fs import LocalFileSystem
 
-from meshfeed.core.columns import Bytes, Column
+from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.groups import Picks
+from meshfeed.formats.directories import Scattered
 from meshfeed.formats.index import DamagedIndex, Index
 from meshfeed.formats.protocol import Format
 from meshfeed.formats.storage import MAX_MAPS, File
@@ -26,7 +29,6 @@ _COPIED_BYTES = (
 )  # of all directories. The rest stay mapped, and cost a look at their files each block.
 _SHORT_BYTES = 1 << 16  # a directory that is not worth a map
 _stamp = operator.attrgetter("size", "mtime_ns")
-_NO_BYTES = Bytes.from_offsets(np.zeros(0, np.uint8), np.zeros(1))
 
 
 class ScatteredReader:
@@ -36,9 +38,9 @@ class ScatteredReader:
         self.format, self.files, self.indexes = format, files, indexes
         self._usable = format.scatters and len(files) <= MAX_MAPS and all(file.is_local for file in files)
         count = len(files) if self._usable else 0
-        self._held: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # these keep the addresses valid
+        self._opening = threading.Lock()
+        self._held: list[np.ndarray] = []  # these keep the addresses valid
         self._data, self._sizes = np.zeros((2, count), np.int64)
-        self._tables = np.zeros((count, 4), np.int64)  # as `Format.find_runs` takes them
         self._counts = np.array([index.count for index in indexes[:count]])
         self._room, (self._opened, self._mapped) = _COPIED_BYTES, np.zeros((2, count), bool)
         self._directory_paths, self._directory_stamps = np.empty((2, count), object)
@@ -58,23 +60,19 @@ class ScatteredReader:
             len(picks.which) < _FEWEST_ROWS or self._counts[used].max() > _OPENED_ROWS
         ):
             return None
-        try:
-            if not _unchanged(self._paths[used], self._stamps[used]):
-                return None
-            if not self._open(used[~self._opened[used]].tolist()):
-                return None
-        except (OSError, DataError, DamagedIndex):
-            return None
-        mapped = used[self._mapped[used]]
-        if len(mapped) and not _unchanged(self._directory_paths[mapped], self._directory_stamps[mapped]):
-            self.stale = True
-            return None
-        starts, stops = self.format.find_runs(self._tables[used], picks.which, picks.within)
-        if ((starts < 0) | (stops < starts) | (stops > self._sizes[used][picks.which])).any():
-            return None
-        return self.format.from_runs(
-            _NO_BYTES.fetched(self._data[used][picks.which] + starts, stops - starts)
-        )
+        with suppress(OSError, DataError, DamagedIndex):
+            if _unchanged(self._paths[used], self._stamps[used]) and self._open(
+                used[~self._opened[used]].tolist()
+            ):
+                mapped = used[self._mapped[used]]
+                if len(mapped) and not _unchanged(
+                    self._directory_paths[mapped], self._directory_stamps[mapped]
+                ):
+                    self.stale = True
+                    return None
+                opened = self._tables[used], self._data[used], self._sizes[used]
+                return self.format.read_scattered(Scattered(picks.which, picks.within, *opened))
+        return None
 
     def _open(self, numbers: list[int]) -> bool:
         room = _OPENED_ROWS
@@ -83,21 +81,30 @@ class ScatteredReader:
             if room < 0 or index.chunks is not None:
                 return False
             room -= index.count
-            array, stored, facts = self.format.directory(file, index)
-            array = np.ascontiguousarray(array)
-            if stored and array.nbytes <= max(_SHORT_BYTES, self._room):
-                array, self._room = array.copy(), self._room - array.nbytes
-            elif stored:
-                self._directory_paths[number], self._directory_stamps[number] = (
-                    os.fsencode(stored[0]),
-                    stored[1],
-                )
-                self._mapped[number] = True
-            data, array = self._held.setdefault(number, (file.mapped(), array))  # of two threads', the first
-            self._data[number], self._sizes[number] = data.ctypes.data, len(data)
-            self._tables[number] = array.ctypes.data, *facts
-            self._opened[number] = True
+            arrays, stored, facts = self.format.directory(file, index)
+            with self._opening:
+                if not self._opened[number]:
+                    self._hold(number, file.mapped(), self._placed(number, arrays, stored), facts)
         return True
+
+    def _placed(self, number: int, arrays: Sequence[np.ndarray], stored: Any) -> list[np.ndarray]:
+        """A directory's arrays, in memory while there is room."""
+        size = sum(array.nbytes for array in arrays)
+        if stored and size <= max(_SHORT_BYTES, self._room):
+            self._room -= size
+            return [array.copy() for array in arrays]
+        if stored:
+            self._directory_paths[number], self._directory_stamps[number] = os.fsencode(stored[0]), stored[1]
+            self._mapped[number] = True
+        return list(map(np.ascontiguousarray, arrays))
+
+    def _hold(self, number: int, data: np.ndarray, arrays: list[np.ndarray], facts: Sequence[int]) -> None:
+        if not self._held:
+            self._tables = np.zeros((len(self.files), len(arrays) + len(facts)), np.int64)
+        self._held += data, *arrays
+        self._data[number], self._sizes[number] = data.ctypes.data, len(data)
+        self._tables[number] = *(array.ctypes.data for array in arrays), *facts
+        self._opened[number] = True
 
 
 def _unchanged(paths: np.ndarray, stamps: np.ndarray) -> bool:

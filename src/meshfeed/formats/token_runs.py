@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from meshfeed.core.columns import Bytes, Column, Ragged, Struct
+from meshfeed.core.columns import Column, Ragged, Struct
 from meshfeed.core.errors import DataError
+from meshfeed.formats.directories import Scattered
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import Format
 from meshfeed.formats.storage import MAX_MAPS, File
@@ -34,7 +35,9 @@ class TokenFormat(Format):
     def scatters(self) -> bool:
         return self.shared_dtype is not None  # the rows of a lone file need no copy
 
-    def from_runs(self, runs: Bytes) -> Column:
+    def tokens_between(self, rows: Scattered, starts: np.ndarray, stops: np.ndarray) -> Column:
+        """Scattered rows, from each one's first byte and end."""
+        runs = rows.fetch(starts, stops)
         return _as_tokens(runs.values, np.append(runs.starts, len(runs.values)), np.dtype(self.shared_dtype))
 
 

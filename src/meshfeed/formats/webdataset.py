@@ -27,6 +27,7 @@ from meshfeed.core.views import as_bytes, tighten
 from meshfeed.formats.array_header import ArrayHeader
 from meshfeed.formats.byte_strings import as_text, decode_each, inflate
 from meshfeed.formats.compression import codec_of, read_whole
+from meshfeed.formats.directories import Directory, Scattered, bytes_at
 from meshfeed.formats.examples import spread
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import Format, RowError
@@ -113,11 +114,34 @@ class WebDataset(Format):
             raise DataError(f"{file} unpacks to {len(data):,} bytes, fewer than when it was indexed.")
         return self._columns(index, rows, data, starts, lengths, starts > 0)
 
+    @property
+    def scatters(self) -> bool:
+        return True
+
+    def directory(self, file: File, index: Index) -> Directory:
+        arrays = tuple(map(index.array, ("spans", "key_ends", "keys")))
+        return Directory(arrays, index.stored, (len(index.meta["fields"]), *self._numbers(index)))
+
+    def read_scattered(self, rows: Scattered) -> Column:
+        _, _, keys, counts, *numbers = rows.tables[rows.which].T
+        starts, stops = rows.pairs(1, rows.within)
+        key, members = bytes_at(keys + starts, stops - starts), {}
+        present = np.empty((len(key), len(self.fields)), bool)
+        for name, number, has in zip(self.fields, numbers, present.T, strict=True):
+            starts, stops = rows.pairs(0, 2 * (rows.within * counts + np.maximum(number, 0)))
+            has[:] = (number >= 0) & (starts > 0)
+            members[name] = rows.fetch(starts * has, stops * has)
+        return Struct({KEY: Text(key.values, key.starts, key.lengths), _PRESENT: Dense(present)} | members)
+
+    def _numbers(self, index: Index) -> list[int]:
+        """Each field's place among a file's own, or -1."""
+        own = {name: number for number, name in enumerate(index.meta["fields"])}
+        return [own.get(name, -1) for name in self.fields]
+
     def _spans(self, index: Index, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Starts and lengths, by field and row. Both are zero where a row lacks the field."""
-        own = {name: number for number, name in enumerate(index.meta["fields"])}
-        numbers = np.array([own.get(name, -1) for name in self.fields], np.int64)[:, None]
-        places = 2 * (rows * len(own) + np.maximum(numbers, 0))
+        numbers = np.array(self._numbers(index), np.int64)[:, None]
+        places = 2 * (rows * len(index.meta["fields"]) + np.maximum(numbers, 0))
         starts, stops = index.take("spans", np.add.outer([0, 1], places).ravel()).reshape(2, *places.shape)
         return starts * (numbers >= 0), (stops - starts) * (numbers >= 0)
 
