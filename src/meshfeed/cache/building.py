@@ -3,11 +3,8 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from meshfeed.cache.builds import Build, TakenOver, remove_build, remove_unlisted, take_over_unfinished
 from meshfeed.cache.checking import first_changed_row
@@ -25,6 +22,7 @@ from meshfeed.core.driver import Driver
 from meshfeed.core.errors import DataError
 from meshfeed.core.jobs import Run
 from meshfeed.core.memory import release_idle
+from meshfeed.core.progress import progress
 from meshfeed.core.request import Scope
 from meshfeed.core.spans import Cursor, Reader, Span
 from meshfeed.core.step import Step, relay, spans_of
@@ -64,7 +62,8 @@ def _fill(step: Step, build: Build) -> None:
     run, cursor, rows = Run(step), build.manifest["cursor"], build.manifest["rows"]
     logger.info("Building the cache %s, from row %d.", build.entry, rows["count"])
     due, last = time.monotonic() + COMMIT_SECONDS, None
-    with _spans(run, step, cursor) as spans, _progress(rows["count"], step.length) as advance:
+    bar = progress("Caching rows", step.length, done=rows["count"])
+    with _spans(run, step, cursor) as spans, bar as advance:
         for last in spans:
             try:
                 build.add(last.block)
@@ -91,22 +90,6 @@ def _spans(run: Run, step: Step, cursor: Cursor) -> Iterator[Iterator[Span]]:
         if step.defers_work:
             spans = spans_of(relay(driver, Reader(spans, cursor), (), driver.pace("root", 1)))
         yield spans
-
-
-@contextlib.contextmanager
-def _progress(done: int, total: int | None) -> Iterator[Callable[[int], None]]:
-    console = Console(stderr=True)
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not (console.is_terminal or console.is_jupyter),
-    ) as bar:
-        task = bar.add_task("Caching rows", completed=done, total=total)
-        yield lambda rows: bar.advance(task, rows)
 
 
 def _refusal(value: object, where: str) -> DataError:
