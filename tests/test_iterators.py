@@ -141,7 +141,8 @@ def test_states_that_are_damaged_incomplete_or_of_different_steps_raise():
     for state, message in [
         (good, r"lacks feeds \[1\].*`skip\(3\)`"),
         ([rank.get_state() for rank in ranks], r"different steps, \[2, 3\].*`skip\(2\)`"),
-        (good | {"format": 2}, "format 2"),
+        (good | {"format": 3}, "format 3"),
+        ([good, good | {"format": 2}], "different formats"),
         (good | {"step": "3"}, "damaged"),
         (json.dumps(good), "get_state"),
         ([], "get_state"),

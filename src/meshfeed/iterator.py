@@ -95,7 +95,8 @@ class DatasetIterator:
         On several hosts, a stream's state holds only this host's feeds. With `all_hosts=True`, which every
         host must call at the same step, it holds them all and resumes on any number of hosts.
         """
-        return make_state(self._root.fingerprint(), self._step + self._index, copy.deepcopy(self._cursor()))
+        step, cursor = self._step + self._index, copy.deepcopy(self._cursor())
+        return make_state(self._run.state_format, self._root.fingerprint(), step, cursor)
 
     def set_state(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Continue from a saved state, or from a list of all hosts' states."""
@@ -114,6 +115,9 @@ class DatasetIterator:
         if added_phases:
             check_added_phases(self._run, merged, added_phases)
         self._stop_producing()
+        if merged["format"] != self._run.state_format:
+            self._release()  # worker processes hold a copy of the run
+            self._run.state_format = merged["format"]
         self._move_to(merged["step"], copy.deepcopy(merged["cursor"]))
 
     def skip(self, steps: int) -> None:

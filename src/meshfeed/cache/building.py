@@ -35,31 +35,31 @@ COMMIT_SECONDS = 0.25
 logger = logging.getLogger("meshfeed")
 
 
-def build_cache(step: Step, entry: Path) -> None:
-    """Leave a finished cache in `entry`."""
+def build_cache(step: Step, entry: Path, state_format: int) -> None:
+    """Leave a finished cache in `entry`, with the rows of a pass whose states have `state_format`."""
     remove_unlisted(entry)
     with contextlib.suppress(TakenOver):
-        if continued := _continued(step, entry):
-            _fill(step, continued)
+        if continued := _continued(step, entry, state_format):
+            _fill(step, continued, state_format)
     while not (entry / FINISHED).exists():  # each host takes over one build at most, so this ends
         with contextlib.suppress(TakenOver):
-            _fill(step, Build.start(entry))
+            _fill(step, Build.start(entry), state_format)
 
 
-def _continued(step: Step, entry: Path) -> Build | None:
+def _continued(step: Step, entry: Path, state_format: int) -> Build | None:
     """An interrupted build whose rows are still those of the pipeline."""
     for folder in take_over_unfinished(entry):
         with contextlib.suppress(DamagedCache):
             manifest = read_manifest(folder / UNFINISHED, entry)
-            if first_changed_row(StoredRows(folder, manifest), step, finished=False) is None:
+            if first_changed_row(StoredRows(folder, manifest), step, state_format, finished=False) is None:
                 return Build(folder, manifest)
         logger.warning("The unfinished cache %s is damaged or has other rows, so it starts again.", entry)
         remove_build(folder)
     return None
 
 
-def _fill(step: Step, build: Build) -> None:
-    run, cursor, rows = Run(step), build.manifest["cursor"], build.manifest["rows"]
+def _fill(step: Step, build: Build, state_format: int) -> None:
+    run, cursor, rows = Run(step, None, state_format), build.manifest["cursor"], build.manifest["rows"]
     logger.info("Building the cache %s, from row %d.", build.entry, rows["count"])
     due, last = time.monotonic() + COMMIT_SECONDS, None
     bar = progress("Caching rows", step.length, done=rows["count"])

@@ -17,26 +17,31 @@ CHECKED_ROWS = 32
 CHECKED_BATCHES = 2
 
 
-def first_changed_row(stored: StoredRows, step: Step, *, finished: bool) -> int | None:
+def first_changed_row(stored: StoredRows, step: Step, state_format: int, *, finished: bool) -> int | None:
     most = CHECKED_BATCHES if step.batch_shape else CHECKED_ROWS
     kept = stored.take(np.arange(min(most, stored.count))).rows()
     try:
         with DatasetIterator(step) as rows:
+            rows.set_state(rows.get_state() | {"format": state_format})
             fresh = list(islice(rows, most if finished else len(kept)))
     except DamagedCache as error:  # an earlier cache in the pipeline, which is no reason to discard this one
         raise DataError(*error.args) from None
     pairs = zip_longest(kept, fresh, fillvalue=Absent())
-    return next((row for row, pair in enumerate(pairs) if not _same(*pair)), None)
+    # Earlier releases gave sequences the widest type in their block.
+    widened = any(map(step.follows, ("next_token", "pack", "pad")))
+    return next((row for row, pair in enumerate(pairs) if not _same(*pair, widened)), None)
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: Any, b: Any, widened: bool = False) -> bool:
     if type(a) is not type(b):
-        # `map_columns` gives an empty list as an array only if a longer one shares its block.
+        # The function of `map_columns` gets an empty list as an array only if a longer one shares its block.
         return _is_empty(a) and _is_empty(b)
     if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(_same(a[key], b[key], widened) for key in a)
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
+        return len(a) == len(b) and all(_same(*pair, widened) for pair in zip(a, b, strict=True))
+    if widened and isinstance(a, np.ndarray) and np.can_cast(b.dtype, a.dtype):
+        b = b.astype(a.dtype)
     if isinstance(a, np.ndarray | np.generic | float | complex):
         return _same_array(np.asarray(a), np.asarray(b))
     return a == b or repr(a) == repr(b)

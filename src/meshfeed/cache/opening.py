@@ -24,6 +24,10 @@ from meshfeed.core.step import Step
 from meshfeed.workers.watch import runs_user_code
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_SAME_NUMBERS = (
+    "The cache %s was built by a release in which random steps on both sides of an earlier `cache` drew the "
+    "same numbers if they had the same seed. Its rows are kept. For a new run, pass a new `version`."
+)
 
 logger = logging.getLogger("meshfeed")
 
@@ -46,22 +50,32 @@ def open_cache(step: Step, folder: str | os.PathLike[str], version: str | int | 
             "Pass `version=1`, and raise it whenever the rows would change."
         )
     identity = {"upstream": _digest(step.fingerprint()), "version": version}
-    entry = _local(folder) / f"cache-{_digest([identity, files])}"
+    entry, state_format = _entry(folder, identity, files), 1
+    if step.state_format > 1:
+        if entry.exists():
+            logger.warning(_SAME_NUMBERS, entry)
+        else:  # other random numbers make other rows, which neither a folder nor a state may mistake for those
+            identity["state_format"] = state_format = step.state_format
+            entry = _entry(folder, identity, files)
     upstream = None if in_memory else Run(step)  # data in memory has no names, and should be free to go
-    return CacheSource(entry, _stored_rows(step, entry, version), identity, upstream)
+    return CacheSource(entry, _stored_rows(step, entry, version, state_format), identity, upstream)
 
 
-def _stored_rows(step: Step, entry: Path, version: str | int | None) -> StoredRows:
+def _entry(folder: str | os.PathLike[str], identity: dict[str, Any], files: list[Any]) -> Path:
+    return _local(folder) / f"cache-{_digest([identity, files])}"
+
+
+def _stored_rows(step: Step, entry: Path, version: str | int | None, state_format: int) -> StoredRows:
     with contextlib.suppress(DamagedCache):  # a sound cache needs no lock, so its folder may be read-only
-        return _checked(step, entry, version)
+        return _checked(step, entry, version, state_format)
     with _locked(entry):
         if (entry / FINISHED).exists():
             with contextlib.suppress(DamagedCache):
-                return _checked(step, entry, version)
+                return _checked(step, entry, version, state_format)
             logger.warning("The cache %s is damaged, so it is built again.", entry)
             with writing(entry):
                 (entry / FINISHED).unlink(missing_ok=True)
-        build_cache(step, entry)
+        build_cache(step, entry, state_format)
         return StoredRows.finished(entry)
 
 
@@ -75,9 +89,9 @@ def _local(folder: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def _checked(step: Step, entry: Path, version: str | int | None) -> StoredRows:
+def _checked(step: Step, entry: Path, version: str | int | None, state_format: int) -> StoredRows:
     rows = StoredRows.finished(entry)
-    if (row := first_changed_row(rows, step, finished=True)) is not None:
+    if (row := first_changed_row(rows, step, state_format, finished=True)) is not None:
         raise DataError(
             f"The cache {entry} is stale: the pipeline now gives another row {row} than it stored under "
             f"`version={version!r}`. If code or data changed, pass a new `version`; if this is another "

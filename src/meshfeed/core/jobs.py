@@ -30,15 +30,23 @@ class Ownership:
 class Run:
     """One pass over a pipeline, as one process sees it. It pickles as the pipeline alone."""
 
-    def __init__(self, root: Node, own: Ownership | None = None, chunks: ChunkCache | None = None) -> None:
+    def __init__(
+        self,
+        root: Node,
+        own: Ownership | None = None,
+        state_format: int | None = None,
+        *,
+        chunks: ChunkCache | None = None,
+    ) -> None:
         self.root, self.own, self.chunks = root, own, chunks or ChunkCache()
+        self.state_format = state_format or root.state_format  # a resumed pass keeps that of its state
         self.steps: list[Any] = list(dict.fromkeys(root.walk()))
         self.numbers = {step: number for number, step in enumerate(self.steps)}
         self.notes: defaultdict[Node, dict[str, Any]] = defaultdict(dict)
         self.on_begin: Callable[[int, np.ndarray], None] | None = None  # a pool's ear for `Work.begin`
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Run, (self.root, self.own)
+        return Run, (self.root, self.own, self.state_format)
 
     def trace(self, block: Block, parts: Callable[[int], np.ndarray]) -> None:
         """Hears of each packed, zipped or batched block; `parts(row)` gives the origins of a row's parts."""

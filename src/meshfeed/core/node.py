@@ -17,7 +17,11 @@ class Node:
         self.parents = parents
         only = parents[0] if len(parents) == 1 else None
         self.sources: tuple[Source, ...] = sum((parent.sources for parent in parents), ())
+
+        # A random step's rank is `random_steps`. In states of format 1 it leaves out those before a cache.
         self.random_steps: int = sum(parent.random_steps for parent in parents)
+        self.cached_random_steps: int = sum(parent.cached_random_steps for parent in parents)
+        self.state_format: int = max((p.state_format for p in parents), default=1)  # 2 if that changes a rank
 
         # Extent. `length` is None for endless data and for streams.
         self.length: int | None = only.length if only else None

@@ -8,13 +8,13 @@ from meshfeed.core.errors import StateError
 from meshfeed.core.spans import Cursor
 from meshfeed.core.views import show
 
-FORMAT = 1
+FORMATS = (1, 2)  # one layout; they differ in the ranks of random steps after a cache
 State = dict[str, Any]
 Fingerprint = list[dict[str, Any]]
 
 
-def make_state(fingerprint: Fingerprint, step: int, cursor: Cursor) -> State:
-    return {"format": FORMAT, "step": step, "pipeline": fingerprint, "cursor": cursor}
+def make_state(format: int, fingerprint: Fingerprint, step: int, cursor: Cursor) -> State:
+    return {"format": format, "step": step, "pipeline": fingerprint, "cursor": cursor}
 
 
 def merge_states(states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> State:
@@ -25,9 +25,10 @@ def merge_states(states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Sta
             raise StateError(
                 f"Expected what `get_state()` returned, or a list of those, but got {show(state)}."
             )
-        if state["format"] != FORMAT:
+        if state["format"] not in FORMATS:
             raise StateError(
-                f"The state has format {state['format']!r}, but this meshfeed reads format {FORMAT}. Upgrade it."
+                f"The state has format {state['format']!r}, but this meshfeed reads up to format {FORMATS[-1]}. "
+                "Upgrade it."
             )
         step, pipeline = state.get("step"), state.get("pipeline")
         whole = isinstance(pipeline, list) and all(isinstance(entry, dict) for entry in pipeline)
@@ -41,10 +42,12 @@ def merge_states(states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> Sta
             f"The hosts' states were saved at different steps, {steps}. {_skip_advice(steps[0])}"
         )
     for state in states[1:]:
+        if state["format"] != first["format"]:
+            raise StateError("The hosts' states have different formats, so they are of different runs.")
         if found := difference(first["pipeline"], state["pipeline"], "one", "another"):
             raise StateError(f"The hosts' states come from different pipelines: {found}.")
         cursor = _merge(cursor, state["cursor"])
-    return make_state(first["pipeline"], first["step"], cursor)
+    return make_state(first["format"], first["pipeline"], first["step"], cursor)
 
 
 def _merge(a: Cursor, b: Cursor) -> Cursor:

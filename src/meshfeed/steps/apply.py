@@ -26,6 +26,8 @@ class Apply(Step):
         super().__init__(parent)
         self.name, self.action, self.hidden = action.name, action, hidden
         self.random_steps += action.random
+        if action.random and self.cached_random_steps:
+            self.state_format = 2
         self.keeps_rows = not (action.drops_rows or action.adds_rows)
         if not self.keeps_rows:
             self.become_stream()
@@ -121,7 +123,8 @@ class _Call:
         self.step, self.work, self.notes = step, work, work.run.notes[step]
 
     def seeds(self, block: Block, seed: int) -> np.ndarray:
-        return combine(key_for("random", seed, self.step.random_steps), block.origin[:, KEY])
+        uncounted = self.step.cached_random_steps if self.work.run.state_format == 1 else 0
+        return combine(key_for("random", seed, self.step.random_steps - uncounted), block.origin[:, KEY])
 
     def count(self, what: str, amount: int | np.integer) -> None:
         self.work.count(self.step, what, int(amount))

@@ -22,6 +22,7 @@ class Read(Step):
         if made_by:  # a cache, whose rows are still packed or batched
             self.verbs, self.batch_shape = made_by.verbs | {made_by.name}, made_by.batch_shape
             self.padded, self.short_batches = made_by.padded, made_by.short_batches
+            self.random_steps = self.cached_random_steps = made_by.random_steps
 
     def arguments(self) -> dict[str, Any]:
         return self.source.arguments()
