@@ -290,3 +290,13 @@ batches = iter(mf.Loader(mf.range(8).batch(4), mf.Rank(1, 2)))
 print([batch.tolist() for batch in batches], batches.get_state(all_hosts=True)["step"], "jax" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[[2, 3], [6, 7]] 2 False\n"
+
+
+def test_a_function_after_bucket_always_sees_tokens():
+    def scaled(batch):
+        return batch | {"tokens": batch["tokens"] / batch["tokens"][batch["tokens_mask"]].max()}
+
+    batches = mf.source([{"tokens": np.arange(1, 7)}] * 8).bucket([4, 8], 8).map(scaled)
+    loader = mf.Loader(batches, sharded("data"))
+    assert [spec["tokens"].shape for spec in loader.specs] == [(8, 4), (8, 8)]
+    assert [batch["tokens"].max() for batch in loader] == [1]

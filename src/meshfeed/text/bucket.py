@@ -84,10 +84,13 @@ class Bucket(Transform):
         return collate(filled, valid, pad=True, first_row=lambda: filled).rows()
 
     def one_of_each(self, rows: Column) -> list[Any]:
-        """A batch of every shape, made from a row with its sequences emptied."""
+        """A batch of every shape, made from a row that is cut to fit the smallest."""
         fields = as_fields(rows.slice(0, 1))
-        emptied = {n: f.with_runs(f.starts, f.lengths * 0) for n, f in sequences(fields, self.names).items()}
-        return [self.batches(Struct(fields | emptied), length)[0] for length in self.boundaries]
+        cut = {
+            name: field.with_runs(field.starts, np.minimum(field.lengths, self.boundaries[0]))
+            for name, field in sequences(fields, self.names).items()
+        }
+        return [self.batches(Struct(fields | cut), length)[0] for length in self.boundaries]
 
 
 class _CheckLength(Transform):
