@@ -282,3 +282,37 @@ def test_a_model_sees_each_document_as_if_it_were_alone():
 def test_rows_that_a_step_added_count_towards_an_epoch():
     rows = mf.range(30).flat_map(lambda n: range(n * 1000, n * 1000 + 1000)).repeat()
     assert head(rows.filter(lambda n: n >= 20_000), 1) == [20_000]
+
+
+def of_two_widths(join):
+    def part(dtype, count):
+        return mf.range(count).map(lambda n: {"tokens": np.arange(n % 7, dtype=dtype) + n % 100})
+
+    return join([part(np.int32, 900), part(np.int64, 30), part(np.int16, 600)])
+
+
+@pytest.mark.parametrize("join", [mf.concatenate, lambda parts: mf.mix(parts, [30, 1, 20])], ids=["a", "b"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        lambda rows: rows.pad(6, pad_id=-1),
+        lambda rows: rows.pad(4, overflow="split").batch(4),
+        lambda rows: rows.pack(4, pad_id=-1),
+        lambda rows: rows.pack(4, strategy="concat").batch(2),
+    ],
+)
+def test_types_do_not_depend_on_the_block_size(join, recipe):
+    def typed(rows):
+        with block_rows(rows):
+            return [(row["tokens"].dtype, row["tokens"].tolist()) for row in recipe(of_two_widths(join))]
+
+    assert typed(1) == typed(37) == typed(5000)
+    narrow = recipe(of_two_widths(join).map(lambda row: {"tokens": row["tokens"].astype(np.int16)}))
+    assert [tokens for _, tokens in typed(5000)] == [row["tokens"].tolist() for row in narrow]
+    assert_resumes(recipe(of_two_widths(join)), 2)
+
+
+def test_packing_narrows_no_document():
+    rows = [{"tokens": np.array([1, 2], np.int32)}] * 999 + [{"tokens": [2**40, 3]}]
+    for strategy in STRATEGIES:
+        assert max(row["tokens"].max() for row in mf.source(rows).pack(4, strategy=strategy)) == 2**40

@@ -19,7 +19,7 @@ from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_fields, as_ragged, field_of
 from meshfeed.steps.apply import Apply
 from meshfeed.text.held_documents import HeldDocuments
-from meshfeed.text.overflow import OVERFLOW_RULES, limit
+from meshfeed.text.overflow import OVERFLOW_RULES, limit, type_by_type
 from meshfeed.text.packing_plan import Plan, cut_windows, plan_concat, plan_fit, window_budget
 
 
@@ -36,6 +36,10 @@ class Admit(Transform):
         return {"length": self.length, "overflow": self.overflow}
 
     def apply(self, block: Block, call: Call) -> Block:
+        fields = as_fields(block.data)
+        return type_by_type(partial(self._admit, call), block, fields, fields)
+
+    def _admit(self, call: Call, block: Block) -> Block:
         found = as_fields(block.data)
         caps = self.length if isinstance(self.length, dict) else dict.fromkeys(found, self.length)
         if unknown := [name for name in found if name not in caps]:
@@ -66,6 +70,7 @@ class Packed(NamedTuple):
 
     plan: Plan
     chosen: np.ndarray  # the plan's rows, in the order they leave
+    windows: np.ndarray  # the boundaries of the runs of the plan's rows that were planned together
     place: Callable[[int], tuple[int, int]]  # for each: the documents wholly behind it, and an offset
     used: int  # the documents that are done with
     offset: int  # how much of the next is used
@@ -142,7 +147,8 @@ class Pack(Step):
             if count := len(packed.chosen):
                 origin, firsts = held.origin(), packed.plan.documents[packed.plan.rows[packed.chosen]]
                 keys = combine(row_key, np.arange(done, done + count))
-                rows = new_block(held.rows(packed.plan, packed.chosen), keys, origin[firsts, RECORD])
+                data = held.rows(packed.plan, packed.chosen, packed.windows)
+                rows = new_block(data, keys, origin[firsts, RECORD])
                 driver.run.trace(rows, partial(_documents_of, origin, packed))
                 self._count(driver, packed.plan, since)
                 yield Span(rows, partial(_cursor, done, held.trail, packed.place))
@@ -170,7 +176,7 @@ class Pack(Step):
             window = windows.searchsorted(row + offset, "right") - 1
             return int(cuts[window]), row + offset + 1 - int(windows[window])
 
-        return Packed(plan, chosen[offset:], place, int(cuts[-1]), 0 if len(counts) else offset)
+        return Packed(plan, chosen[offset:], windows, place, int(cuts[-1]), 0 if len(counts) else offset)
 
     def _concat(self, lengths: np.ndarray, offset: int, final: bool) -> Packed:
         bounds, length = offsets_of(lengths) - offset, int(self._caps[0])
@@ -182,7 +188,8 @@ class Pack(Step):
             document = int(ends.searchsorted(consumed))
             return document, consumed - int(starts[document])
 
-        return Packed(plan_concat(ends, starts, length, rows), np.arange(rows), place, *place(rows - 1))
+        plan = plan_concat(ends, starts, length, rows)
+        return Packed(plan, np.arange(rows), np.arange(rows + 1), place, *place(rows - 1))
 
     def _count(self, driver: Driver, plan: Plan, since: float) -> None:
         rows = len(plan.rows) - 1

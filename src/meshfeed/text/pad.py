@@ -1,6 +1,7 @@
 """Sequences at a fixed length, with masks."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from meshfeed.core.runs import copy_runs
 from meshfeed.core.stacking import holds_numbers
 from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_fields, as_ragged, field_of, tighten
-from meshfeed.text.overflow import OVERFLOW_RULES, filler, limit, split
+from meshfeed.text.overflow import OVERFLOW_RULES, filler, limit, split, type_by_type
 
 
 def field_names(field: str | Sequence[str] | None) -> list[str] | None:
@@ -28,6 +29,10 @@ def field_names(field: str | Sequence[str] | None) -> list[str] | None:
 
 def sequences(fields: Mapping[str, Column], names: list[str] | None) -> dict[str, Ragged]:
     """The named fields or, with None, all that hold sequences of numbers."""
+    return {name: as_ragged(field_of(fields, name), name) for name in _sequence_names(fields, names)}
+
+
+def _sequence_names(fields: Mapping[str, Column], names: list[str] | None) -> list[str]:
     names = names or [name for name, field in fields.items() if _holds_sequences(tighten(field))]
     if not names:
         raise DataError(
@@ -37,7 +42,7 @@ def sequences(fields: Mapping[str, Column], names: list[str] | None) -> dict[str
         raise DataError(
             f"Padding would overwrite the fields {taken}. `rename` them, or pass another `field`."
         )
-    return {name: as_ragged(field_of(fields, name), name) for name in names}
+    return names
 
 
 def _holds_sequences(field: Column) -> bool:
@@ -87,8 +92,13 @@ class Pad(Transform):
         return {"length": self.length, "field": self.names} | rules
 
     def apply(self, block: Block, call: Call) -> Block:
+        fields = as_fields(block.data)
+        names = _sequence_names(fields, self.names)
+        return type_by_type(partial(self._pad, names, call), block, fields, names)
+
+    def _pad(self, names: list[str], call: Call, block: Block) -> Block:
         fields, left = as_fields(block.data), self.side == "left"
-        ragged = sequences(fields, self.names)
+        ragged = sequences(fields, names)
         ragged, kept = limit(ragged, dict.fromkeys(ragged, self.length), self.overflow, call, keep_tail=left)
         block = block.with_data(Struct(fields | ragged))
         if self.adds_rows:
