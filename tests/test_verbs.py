@@ -305,3 +305,10 @@ def test_map_columns_is_checked_again_after_rows_that_are_alike():
     rows = mf.source(np.r_[np.ones(40), np.arange(1000.0)])
     with pytest.raises(mf.DataError, match="two halves"):
         list(rows.map_columns(lambda x: x / x.max()))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 1000])
+def test_an_empty_list_passes_through_map_columns_in_any_block(rows):
+    dataset = mf.source([{"tokens": tokens} for tokens in ([], [], [1], [], [2, 3])]).map_columns(dict)
+    with block_rows(rows):
+        assert [type(row["tokens"]) for row in dataset] == [list, list, np.ndarray, list, np.ndarray]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from meshfeed.core.block import Block
-from meshfeed.core.columns import Column, concat
+from meshfeed.core.columns import Column, Objects, Struct, concat
 from meshfeed.core.errors import DataError
 from meshfeed.core.stacking import map_leaves, object_array, stack, unstack
 from meshfeed.core.transform import Call
@@ -14,6 +14,7 @@ from meshfeed.core.views import show
 from meshfeed.steps.per_row import UserFunction
 
 CHECKED_ROWS = 64
+_EMPTY_LIST = np.array([])  # stands for `[]` among arrays
 
 
 class _OnColumns(UserFunction):
@@ -39,7 +40,7 @@ class _OnColumns(UserFunction):
                 f"`{self.name}` gave its function {len(rows)} rows and got {len(result)} back. "
                 "It must return one entry a row; to drop rows, return a mask from `filter_columns`."
             )
-        return result
+        return _with_empty_lists(result)
 
     def _is_independent(self, rows: Column) -> bool:
         half = len(rows) // 2
@@ -51,7 +52,18 @@ class _OnColumns(UserFunction):
 
 def _of_arrays(rows: list[Any], path: str) -> np.ndarray:
     """Rows of differing shapes. Each is an array, as it would be among rows of one shape."""
-    return object_array([np.array(row) if isinstance(row, list) else row for row in rows])
+    return object_array(
+        [(np.array(row) if row else _EMPTY_LIST) if isinstance(row, list) else row for row in rows]
+    )
+
+
+def _with_empty_lists(column: Column) -> Column:
+    """An empty list leaves as it came, whether or not it met lists of numbers in its block."""
+    if isinstance(column, Struct):
+        return column.with_fields({name: _with_empty_lists(field) for name, field in column.fields.items()})
+    if isinstance(column, Objects) and id(_EMPTY_LIST) in map(id, column.values):
+        return Objects([[] if row is _EMPTY_LIST else row for row in column.values])
+    return column
 
 
 def _for_user(array: np.ndarray) -> np.ndarray:
