@@ -182,3 +182,39 @@ def test_rows_may_hold_images_in_any_form(tmp_path):
 def test_a_field_that_holds_no_images_raises_even_when_skipping(value):
     with pytest.raises(mf.DataError, match="An image must be"):
         decoded([value], on_error="skip")
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "grey jpeg", "cmyk"])
+@pytest.mark.parametrize("options", [{}, {"restart_marker_blocks": 2}])
+def test_a_jpeg_may_lack_its_end_marker_but_no_byte_more(kind, options):
+    file = file_of(kind, **options)
+    for steps in (), CROP:
+        unmarked = [file[:-2], file[:-1], file[:-2] + bytes(100)]
+        np.testing.assert_array_equal(decoded(unmarked, *steps), decoded([file] * 3, *steps))
+    cuts = [file[:length] for length in range(len(file) - 400, len(file) - 2)]
+    assert not decoded([*cuts, cuts[0] + bytes(9000)], mf.image.center_crop(8), on_error="skip")
+
+
+def test_a_progressive_jpeg_that_ends_between_scans_is_truncated():
+    file = file_of("progressive")
+    with pytest.raises(mf.DataError, match="truncated"):
+        decoded([file[: file.rindex(b"\xff\xc4")]])
+
+
+def test_threads_may_share_an_image_that_pillow_has_not_loaded(monkeypatch):
+    monkeypatch.setenv("MESHFEED_BLOCK_ROWS", "1")
+    pixels = photo(600, 600)
+    file = encode(pixels, "PNG")
+    for _ in range(3):
+        images = mf.source([Image.open(io.BytesIO(file))]).repeat(8).decode_image()
+        assert [(image == pixels).all() for image in mf.Loader(images, num_workers=4)] == [True] * 8
+
+
+@pytest.mark.parametrize("text", ["secret words", "P3 secret words"])
+def test_an_error_does_not_quote_the_file_that_a_path_names(tmp_path, text):
+    (tmp_path / "notes").write_text(text)
+    rows = [{"image": {"bytes": None, "path": str(tmp_path / "notes")}}]
+    with pytest.raises(mf.DataError, match=r"notes.*no image") as raised:
+        list(mf.source(rows).decode_image())
+    assert "secret" not in str(raised.value).replace(str(tmp_path), "")
+    assert not list(mf.source(rows).decode_image(on_error="skip"))

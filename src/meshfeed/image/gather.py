@@ -13,7 +13,7 @@ from meshfeed.core.stored import Views
 from meshfeed.core.views import as_bytes, show
 from meshfeed.image import pillow
 from meshfeed.image.images import TRUNCATED, BadImage, Images, Pixels, too_large
-from meshfeed.image.jpeg import Jpegs
+from meshfeed.image.jpeg import Jpegs, with_end_marker
 from meshfeed.image.jpeg_header import COMPLETE, HEIGHT, ORIENTATION, SCAN, WIDTH, read_headers
 from meshfeed.image.windows import MOST_PIXELS
 
@@ -46,8 +46,15 @@ def _from_files(files: Bytes, rows: np.ndarray, channels: int, failures: dict[in
     sizes, is_jpeg = headers[:, [HEIGHT, WIDTH]], headers[:, SCAN] > 0
     is_large = sizes.prod(1) > MOST_PIXELS
     usable = is_jpeg & ~is_large & (headers[:, COMPLETE] > 0)
-    for i in np.flatnonzero(is_jpeg & ~usable):
-        failures[int(rows[i])] = too_large("The image", *sizes[i]) if is_large[i] else TRUNCATED
+    mended = {}
+    for i in np.flatnonzero(is_jpeg & ~usable).tolist():
+        if is_large[i]:
+            failures[int(rows[i])] = too_large("The image", *sizes[i])
+        elif file := with_end_marker(files.slice(i, i + 1).rows()[0], headers[i]):
+            mended[int(rows[i])] = file
+        else:
+            failures[int(rows[i])] = TRUNCATED
+    yield from _from_bytes(mended, channels, failures)
     if len(jpegs := np.flatnonzero(usable)):
         yield Jpegs(rows[jpegs], sizes[jpegs], headers[jpegs, ORIENTATION], files.take(jpegs), headers[jpegs])
     if len(others := np.flatnonzero(~is_jpeg)):
@@ -55,11 +62,28 @@ def _from_files(files: Bytes, rows: np.ndarray, channels: int, failures: dict[in
         yield from _through_pillow(by_row, channels, failures)
 
 
+def _from_bytes(files: dict[int, Any], channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    if files:
+        packed = as_bytes(Objects(list(files.values())), "image")
+        yield from _from_files(packed, np.array(list(files)), channels, failures)
+
+
+def _from_paths(paths: dict[int, Any], channels: int, failures: dict[int, str]) -> Iterator[Images]:
+    """Data can name any local file, so the decoders' complaints, which quote it, are not passed on."""
+    complaints: dict[int, str] = {}
+    yield from _from_bytes({row: _read_path(path) for row, path in paths.items()}, channels, complaints)
+    for row in complaints:
+        failures[row] = f"An image's `path`, {paths[row]!r}, is truncated, damaged, too large or no image."
+
+
 def _from_objects(values: list[Any], channels: int, failures: dict[int, str]) -> Iterator[Images]:
-    arrays, files, opened = {}, {}, {}
+    arrays, files, paths, opened = {}, {}, {}, {}
     for row, value in enumerate(values):
         if not isinstance(value, np.ndarray) and isinstance(value, Mapping) and "bytes" in value:
-            value = value["bytes"] if value["bytes"] is not None else _read_path(value.get("path"))
+            if value["bytes"] is None and value.get("path") is not None:
+                paths[row] = value["path"]
+                continue
+            value = value["bytes"]
         if isinstance(value, np.ndarray):
             arrays[row] = pillow.with_channels(_as_pixels(value), channels)
         elif isinstance(value, bytes | bytearray | memoryview):
@@ -72,9 +96,8 @@ def _from_objects(values: list[Any], channels: int, failures: dict[int, str]) ->
             raise _no_image(value)
     if arrays:
         yield Pixels.of_list(list(arrays), list(arrays.values()), [1] * len(arrays))
-    if files:
-        packed = as_bytes(Objects(list(files.values())), "image")
-        yield from _from_files(packed, np.array(list(files)), channels, failures)
+    yield from _from_bytes(files, channels, failures)
+    yield from _from_paths(paths, channels, failures)
     yield from _through_pillow(opened, channels, failures)
 
 
@@ -95,10 +118,8 @@ def _through_pillow(images: dict[int, Any], channels: int, failures: dict[int, s
             waiting, size = [], 0
 
 
-def _read_path(path: Any) -> bytes | None:
+def _read_path(path: Any) -> bytes:
     """Hugging Face leaves `bytes` null when the image is a file of its own."""
-    if path is None:
-        return None
     if not (isinstance(path, str) and Path(path).is_file()):
         raise DataError(
             f"An image has no `bytes`, and its `path`, {path!r}, is no local file. "

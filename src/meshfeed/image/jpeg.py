@@ -1,7 +1,9 @@
 """JPEG through libjpeg-turbo, which decodes only the part that a window reads, and no larger than needed."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from meshfeed.core.memory import allocate
 from meshfeed.image import pillow
 from meshfeed.image.images import TRUNCATED, BadImage, Images, Pixels
 from meshfeed.image.jpeg_crop import GROWTH, cut_boxes
-from meshfeed.image.jpeg_header import COMPONENTS
+from meshfeed.image.jpeg_header import COMPONENTS, EOI, FRAME, SCAN, SOF0, SOF1
 from meshfeed.image.resample import resample
 from meshfeed.image.windows import HIGH, LOW, STEP, Windows
 
@@ -47,11 +49,28 @@ class Jpegs(Images):
         return failures
 
 
+def with_end_marker(file: bytes, header: np.ndarray) -> bytes | None:
+    """A file that lacks its end marker, with one, unless it lacks pixels too."""
+    in_scan = file[header[SCAN] + 4]  # the number of components
+    if file[header[FRAME] + 1] not in (SOF0, SOF1) or in_scan != header[COMPONENTS]:
+        return None  # of several scans, only the marker says that none is missing
+    for data in dict.fromkeys([file, file.rstrip(b"\0")]):  # final zeros are coded data, or padding
+        with contextlib.suppress(ValueError):
+            ended = data + bytes([0xFF, EOI])
+            _decoder()(ended, "CMYK" if in_scan == 4 else "GRAY", min_height=1, min_width=1)
+            return ended
+    return None
+
+
+def _decoder() -> Any:
+    return import_extra("simplejpeg", extra="image", purpose="`decode_image`").decode_jpeg
+
+
 def _draw_fused(
     files: Bytes, headers: np.ndarray, sizes: np.ndarray, windows: Windows, targets: np.ndarray, channels: int
 ) -> dict[int, str]:
     """Returns the decoder's complaint about each file that it left, such as CMYK or stray bytes."""
-    decode = import_extra("simplejpeg", extra="image", purpose="`decode_image`").decode_jpeg
+    decode = _decoder()
     data, boxes = read_only(files.values), _boxes(windows, sizes)
     cuts = allocate((int(files.lengths.sum()) + GROWTH * len(files),), np.uint8)
     cut_lengths = cut_boxes(data, files.starts, files.lengths, headers, boxes, cuts)

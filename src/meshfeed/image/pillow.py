@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ FORMATS = ("PNG", "WEBP", "JPEG", "BMP", "GIF", "TIFF", "PPM")  # some of Pillow
 MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 ORIENTATION_TAG = 0x0112
 LUMA = np.array([19595, 38470, 7471], np.uint32)  # ITU-R 601's weights, times 2**16
+_LOCKS = [threading.Lock() for _ in range(251)]  # a prime, since addresses are multiples of 16
 
 
 def library() -> ModuleType:
@@ -32,11 +34,16 @@ def decode(file: bytes, channels: int) -> tuple[np.ndarray, int]:
     # Any library in the process can tell Pillow to accept truncated files.
     if image.format == "PNG" and file.rfind(b"\0\0\0\0IEND") < 0:
         raise BadImage(TRUNCATED)
-    return pixels_of(image, channels)
+    return _pixels_of(image, channels)
 
 
 def pixels_of(image: Any, channels: int) -> tuple[np.ndarray, int]:
-    """`decode`, for an image that Pillow has opened."""
+    """`decode`, for an image that Pillow has opened. Threads may share it, and so its place in its file."""
+    with _LOCKS[id(image) % len(_LOCKS)]:
+        return _pixels_of(image, channels)
+
+
+def _pixels_of(image: Any, channels: int) -> tuple[np.ndarray, int]:
     if image.height * image.width > MOST_PIXELS:
         raise BadImage(too_large("The image", image.height, image.width))
     with _reading():
