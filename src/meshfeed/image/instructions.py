@@ -5,7 +5,6 @@
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import models, register_jitable, register_model
@@ -14,6 +13,7 @@ from meshfeed.core.intrinsics import instruction
 
 # For functions that only kernels call. They compile faster than kernels do, and are cached with their caller.
 routine = register_jitable(error_model="numpy")
+# The `inlined` of core/intrinsics.py would make these kernels slower to compile.
 inlined = register_jitable(error_model="numpy", forceinline=True)
 
 LANES = 16
@@ -56,12 +56,6 @@ def _repeat(builder: Any, value: Any) -> Any:
 
 def _four_rows(builder: Any, address: Any, stride: Any) -> list[Any]:
     return [builder.add(address, builder.mul(stride, _WORD(row))) for row in range(4)]
-
-
-@inlined
-def address_of(array: np.ndarray) -> Any:
-    """Signed, because Numba adds a signed and an unsigned integer as floats."""
-    return np.int64(array.ctypes.data)
 
 
 @instruction

@@ -9,9 +9,10 @@ A unit is the standard's MCU: the blocks of all components that cover one patch 
 
 import numpy as np
 
+from meshfeed.core.intrinsics import address_of
 from meshfeed.core.kernels import kernel
 from meshfeed.image.huffman import FIRST_FREE_CODE, TABLE_SIZE, build_table, peek, read_symbol, skip_ac
-from meshfeed.image.instructions import address_of, inlined, load_word, routine, shorts_at, store_word
+from meshfeed.image.instructions import inlined, load_word, routine, shorts_at, store_word
 from meshfeed.image.jpeg_header import (
     COMPONENTS,
     DHT,

@@ -8,12 +8,11 @@ import math
 
 import numpy as np
 
-from meshfeed.core.intrinsics import prefetch
+from meshfeed.core.intrinsics import address_of, prefetch
 from meshfeed.core.kernels import kernel
 from meshfeed.image.instructions import (
     LANES,
     add_weighted,
-    address_of,
     bytes_at,
     inlined,
     lanes_of,
