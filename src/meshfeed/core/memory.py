@@ -78,7 +78,7 @@ def _fresh_pages(size: int) -> np.ndarray:
 
 def keep_small_arrays() -> None:
     """glibc hands freed memory back, to fault it in again for the next job, until it has freed a large block."""
-    np.empty(16 << 20, np.uint8)
+    pa.allocate_buffer(16 << 20, pa.system_memory_pool())
 
 
 def release_idle() -> None:

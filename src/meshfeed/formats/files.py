@@ -2,9 +2,8 @@
 
 import json
 import os
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from meshfeed.core.columns import Column, Struct, concat, offsets_of, take_picks
 from meshfeed.core.errors import DataError
 from meshfeed.core.groups import group_by, part_of, pick
 from meshfeed.core.hashing import digest
+from meshfeed.core.progress import progress
 from meshfeed.core.source import Chunks, Source
 from meshfeed.formats.index import DamagedIndex, Index, IndexCache
 from meshfeed.formats.partitions import partition_fields
@@ -209,22 +209,12 @@ def _plain_chunks(count: int, size: int) -> np.ndarray:
 
 
 def _map_with_progress(build: Callable[[int], Index], numbers: list[int], threads: int) -> list[Index]:
-    """Build indexes on threads. A terminal shows a bar once that has taken a second."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console, began = Console(stderr=True), time.monotonic()
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
-    task, pool, indexes = bar.add_task("Indexing files", total=len(numbers)), ThreadPoolExecutor(threads), []
+    pool, indexes = ThreadPoolExecutor(threads), []
     try:
-        for future in [pool.submit(build, number) for number in numbers]:
-            if console.is_terminal and not wait([future], max(0, began + 1 - time.monotonic())).done:
-                bar.start()
-            indexes.append(future.result())
-            bar.advance(task)
+        with progress("Indexing files", len(numbers), delay_seconds=1) as advance:
+            for index in pool.map(build, numbers):
+                indexes.append(index)
+                advance(1)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-        if bar.live.is_started:
-            bar.stop()
     return indexes

@@ -29,7 +29,8 @@ def with_added_phases(root: Step, saved: Fingerprint) -> tuple[Fingerprint, dict
 
 def check_added_phases(run: Run, state: State, added: dict[Mix, int]) -> None:
     """Replay what the state depends on, such as open packing windows, to see how far it reaches."""
-    root, run, tally = run.root, Run(run.root, run.own if run.root.streamed_by else None), Tally()
+    root, tally = run.root, Tally()
+    run = Run(root, run.own if root.streamed_by else None, state["format"])
     assert isinstance(root, Step)
     if root.streamed_by and state["step"]:
         next(root.open(Driver(run, Inline(run), tally, fixed_rows=16), Scope(), state["cursor"]), None)

@@ -7,6 +7,7 @@ from meshfeed.core.columns import Ragged, Struct
 from meshfeed.core.errors import DataError
 from meshfeed.core.transform import Call, Transform
 from meshfeed.core.views import as_fields, as_ragged, field_of
+from meshfeed.text.overflow import type_by_type
 
 
 class NextToken(Transform):
@@ -15,6 +16,9 @@ class NextToken(Transform):
     name = "next_token"
 
     def apply(self, block: Block, call: Call) -> Block:
+        return type_by_type(self._shift, block, as_fields(block.data), ("tokens", "loss_mask"))
+
+    def _shift(self, block: Block) -> Block:
         fields = as_fields(block.data)
         tokens = as_ragged(field_of(fields, "tokens"), "tokens")
         if taken := sorted({"inputs", "targets"} & fields.keys()):
