@@ -169,6 +169,28 @@ def test_a_json_object_used_as_a_map_keeps_only_its_own_keys(read):
     assert list(read("a.jsonl", "\n".join(map(json.dumps, objects)))) == objects
 
 
+@pytest.mark.parametrize("most_spans", [1, 40])
+def test_json_of_many_values_is_read_in_pieces(read, monkeypatch, most_spans):
+    monkeypatch.setattr("meshfeed.formats.json_values._MOST_SPANS", most_spans)
+    rows = [
+        {"ids": [n] * (n % 9), "late": None if n < 30 else {"a": [str(n)]}, "mixed": n % 2 or "even"}
+        for n in range(50)
+    ]
+    assert plain(list(read("a.jsonl.gz", gzip.compress(json.dumps(rows).encode())))) == plain(rows)
+
+
+def test_editing_a_json_row_leaves_its_next_epoch_alone(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"mixed": [1, "a"]}'))
+    popped = mf.read(tmp_path).repeat(3).map(lambda row: row["mixed"].pop())
+    assert list(popped) == ["a"] * 3
+
+
+def test_half_a_surrogate_pair_in_a_json_key(read):
+    assert list(read("a.jsonl", r'{"a": {"\udc00": 1}}')) == [{"a": {"\udc00": 1}}]
+    with pytest.raises(mf.DataError, match=r"record 1 of .*b\.jsonl"):
+        read("b.jsonl", '{"a": 1}\n' + r'{"\udc00": 1}')
+
+
 def test_csv_fields_are_strings_unless_typed(read):
     text = "zip,day,score\n007,2024-01-02,NA\n,,\n10,, 2.5\n"
     assert read("a.csv", text)[0] == {"zip": "007", "day": "2024-01-02", "score": "NA"}

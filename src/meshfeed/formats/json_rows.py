@@ -143,6 +143,7 @@ def _infer_with_python(records: Bytes, scan: Scan, first: int, known: Types) -> 
     for row, record in enumerate(records.rows()):
         try:
             for name, value in json.loads(record).items():
+                name.encode()  # half of a surrogate pair cannot name a field
                 columns.setdefault(name, []).append(value)
         except ValueError as error:
             raise scan.error(first + row, records.starts[row], f"it is not valid JSON: {error}.") from None
@@ -157,7 +158,7 @@ def _type_of(values: list[Any]) -> pa.DataType:
         return _list_of(_type_of([item for value in values for item in value]))
     if kinds == {dict}:
         keys = dict.fromkeys(key for value in values for key in value)
-        if len(keys) > _MAX_KEYS:
+        if len(keys) > _MAX_KEYS or _type_of(list(keys)) == MIXED:
             return MIXED
         return _struct_of({key: _type_of([value.get(key) for value in values]) for key in keys})
     if len(kinds) > 1 and kinds != {int, float}:

@@ -4,16 +4,15 @@ The index has parsed every record strictly, so these kernels only find and conve
 they give nonsense, but stay inside their arrays. A value is a *span*, a start and a stop; an empty one is null.
 """
 
-import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow
-from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, Text, offsets_of
+from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, Text, concat, offsets_of
 from meshfeed.core.intrinsics import address_of, copy_64, inlined
 from meshfeed.core.kernels import kernel, read_only
 from meshfeed.core.memory import allocate
@@ -22,26 +21,45 @@ from meshfeed.formats.json_split import BACKSLASH, CLOSE_ARRAY, CLOSE_OBJECT, CO
 
 MIXED = pa.binary()  # no JSON value has this type
 _MARGIN = 64  # text is copied in whole vectors, a little past its end
+_SPAN_BYTES, _MOST_SPANS = 16, 8 << 20
 _MINUS, _ZERO, _NULL, _TRUE, _UNICODE = b"-0ntu"
 _ESCAPES = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
+_HIGH_SURROGATES = 0xD800 >> 10
 _SIZE, _NULLS = range(2)  # what is counted of each field
 
 
 def read_objects(records: Bytes, types: Mapping[str, pa.DataType]) -> Struct:
     """The fields `types` of runs that each start with an object."""
-    data, fields = read_only(records.values), {}
-    for (name, kind), values in zip(
-        types.items(),
-        _members(data, records.starts, records.starts + records.lengths, list(types)),
-        strict=True,
-    ):
-        fields[name] = values.column(kind)
+    each = len(types)
+    if records.nbytes > _MOST_SPANS and any(map(pa.types.is_nested, types.values())):
+        sample = records.take(np.arange(0, len(records), len(records) // 64 + 1))
+        each += int(np.count_nonzero(sample.flatten()[0] == COMMA)) // len(sample)
+    if each * len(records) > max(_MOST_SPANS, records.nbytes // _SPAN_BYTES):
+        return _read_in_pieces(records, types, max(1, _MOST_SPANS // each))
+    return Struct({name: spans.column(types[name]) for name, spans in _fields(records, list(types))})
+
+
+def _read_in_pieces(records: Bytes, types: Mapping[str, pa.DataType], rows: int) -> Struct:
+    """For a large file of many short values, whose spans would take more memory than its text."""
+    pieces: dict[str, list[Any]] = {name: [] for name in types}
+    for start in range(0, len(records), rows):
+        for name, spans in _fields(records.slice(start, start + rows), list(types)):
+            pieces[name].append(spans.column(MIXED) if types[name] == MIXED else spans.array(types[name]))
+    fields = {}
+    for name, kind in types.items():
+        parts = pieces.pop(name)
+        fields[name] = concat(parts) if kind == MIXED else from_arrow(pa.concat_arrays(parts))
     return Struct(fields)
+
+
+def _fields(records: Bytes, names: list[str]) -> Iterator[tuple[str, "_Spans"]]:
+    stops = records.starts + records.lengths
+    return zip(names, _members(read_only(records.values), records.starts, stops, names), strict=True)
 
 
 class _PythonValues(Objects):
     def rows(self) -> list[Any]:
-        return copy.deepcopy(self.values)  # a cached chunk may hold them
+        return self.copy().values  # a cached chunk may hold them, and a block may hold one twice
 
 
 class _Spans:
@@ -75,13 +93,21 @@ class _Spans:
             children = [spans.array(child.type) for spans, child in zip(members, kind, strict=True)]
             return pa.Array.from_buffers(kind, count, [valid], children=children)
         if pa.types.is_large_list(kind):
-            spans = np.empty((2, self.size // 2), np.int64)  # an item and its comma take two bytes or more
-            offsets, size, nulls = _find_items(self.data, self.starts, self.stops, spans)
-            starts, stops = spans[:, : offsets[-1]]
-            items = _Spans(self.data, starts, stops, size, nulls).array(kind.value_type)
-            return pa.Array.from_buffers(kind, count, [valid, pa.py_buffer(offsets)], children=[items])
+            items, offsets = self._items(min(self.size // 2, 2 * _MOST_SPANS))  # an item has a comma too
+            children = [items.array(kind.value_type)]
+            return pa.Array.from_buffers(kind, count, [valid, pa.py_buffer(offsets)], children=children)
         text = (self._raw() if pa.types.is_floating(kind) else self._strings()).to_arrow()
         return pa.Array.from_buffers(pa.large_string(), count, [valid, *text.buffers()[1:]]).cast(kind)
+
+    def _items(self, room: int) -> tuple["_Spans", np.ndarray]:
+        """The items of arrays, and each array's boundaries among them. Too little `room` costs a second pass."""
+        spans = np.empty((2, room), np.int64)
+        offsets, size, nulls = _find_items(self.data, self.starts, self.stops, spans)
+        if offsets[-1] > room:
+            del spans
+            return self._items(offsets[-1])
+        starts, stops = spans[:, : offsets[-1]]
+        return _Spans(self.data, starts, stops, size, nulls), offsets
 
     def _raw(self) -> Text:
         return Text(self.data, self.starts, self.stops - self.starts)
@@ -93,10 +119,8 @@ class _Spans:
 
 def _members(data: np.ndarray, starts: np.ndarray, stops: np.ndarray, names: list[str]) -> list[_Spans]:
     keys = list(map(str.encode, names))
-    spelling, bounds = (
-        np.frombuffer(b"".join(keys), np.uint8),
-        offsets_of(np.array(list(map(len, keys)), int)),
-    )
+    spelling = np.frombuffer(b"".join(keys), np.uint8)
+    bounds = offsets_of(np.array(list(map(len, keys)), int))
     spans = allocate((len(names), 2, len(starts)), np.int64)
     counts = _find_members(data, starts, stops, spelling, bounds, spans).tolist()
     return [_Spans(data, *field, *counted) for field, counted in zip(spans, counts, strict=True)]
@@ -213,14 +237,15 @@ def _find_members(
 def _find_items(
     data: np.ndarray, starts: np.ndarray, stops: np.ndarray, spans: np.ndarray
 ) -> tuple[np.ndarray, int, int]:
-    """Put the spans of the items of arrays in `spans`. Returns each array's boundaries among them."""
+    """Put the spans of the items of arrays in `spans`, as far as they fit. Returns each array's boundaries."""
     offsets, count, size, nulls = np.zeros(len(starts) + 1, np.int64), 0, 0, 0
     for row in range(len(starts)):
         stop = stops[row] - 1
         at = _next_token(data, starts[row] + 1, stop, COMMA)
-        while at < stop and count < spans.shape[1]:
+        while at < stop:
             end, null = max(at + 1, _value_end(data, at, stop)), byte_at(data, at) == _NULL
-            spans[0, count], spans[1, count] = at, at if null else end
+            if count < spans.shape[1]:
+                spans[0, count], spans[1, count] = at, at if null else end
             count, size, nulls = count + 1, size + (0 if null else end - at), nulls + null
             at = _next_token(data, end, stop, COMMA)
         offsets[row + 1] = count
@@ -249,11 +274,23 @@ def _unescape_all(data: np.ndarray, starts: np.ndarray, stops: np.ndarray, value
 
 @inlined
 def _code_unit(data: np.ndarray, at: int) -> int:
+    """The value of four hexadecimal digits, in either case."""
     unit = 0
     for place in range(at, at + 4):
         digit = byte_at(data, place)
         unit = unit << 4 | ((digit & 15) + 9 * (digit >> 6)) & 15
     return unit
+
+
+@inlined
+def _write_utf8(point: int, out: np.ndarray, place: int) -> int:
+    """Write a code point at `place`, and return the place after it."""
+    rest = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)  # the bytes after the first
+    lead = (0xF0E0C000 >> 8 * rest) & 255
+    out[np.uint64(place)] = lead | point >> 6 * rest
+    for i in range(1, rest + 1):
+        out[np.uint64(place + i)] = 0x80 | (point >> 6 * (rest - i)) & 63
+    return place + rest + 1
 
 
 @inlined
@@ -270,13 +307,9 @@ def _unescape(data: np.ndarray, at: int, stop: int, out: np.ndarray, place: int)
             place, at = place + end - at, end
         elif at + 6 <= stop and byte_at(data, at + 1) == _UNICODE:
             point, at = _code_unit(data, at + 2), at + 6
-            if point >> 10 == 0x36 and at + 6 <= stop and byte_at(data, at) == BACKSLASH:
+            if point >> 10 == _HIGH_SURROGATES and at + 6 <= stop and byte_at(data, at) == BACKSLASH:
                 point, at = 0x10000 + ((point & 1023) << 10 | _code_unit(data, at + 2) & 1023), at + 6
-            rest = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000)
-            out[np.uint64(place)] = point >> 6 * rest | (0xF0E0C000 >> 8 * rest) & 255
-            for i in range(1, rest + 1):
-                out[np.uint64(place + i)] = 0x80 | (point >> 6 * (rest - i)) & 63
-            place += rest + 1
+            place = _write_utf8(point, out, place)
         else:
             out[np.uint64(place)] = _ESCAPES[byte_at(data, at + 1)]
             place, at = place + 1, at + 2
