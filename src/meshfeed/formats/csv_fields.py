@@ -18,10 +18,8 @@ def read_fields(records: Bytes, wanted: list[int], delimiter: str, *, quoted: bo
     spans = allocate((len(wanted), 2, len(records)), np.int64)
     sizes = _find_fields(data, records.starts, records.lengths, ord(delimiter), quoted, slots, spans)
     bounds = np.append(0, sizes.cumsum())
-    values, offsets = (
-        allocate((int(bounds[-1]),), np.uint8),
-        allocate((len(wanted), len(records) + 1), np.int64),
-    )
+    values = allocate((int(bounds[-1]),), np.uint8)
+    offsets = allocate((len(wanted), len(records) + 1), np.int64)
     _unquote(data, spans, quoted, bounds, values, offsets)
     return [Text.from_offsets(values, field) for field in offsets]
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.arrow import from_arrow
-from meshfeed.core.columns import Bytes, Column, Struct
+from meshfeed.core.columns import Bytes, Column, Struct, Text
 from meshfeed.core.errors import DataError, one_of, whole_number
 from meshfeed.formats.byte_search import CR
 from meshfeed.formats.csv_fields import STRAY_QUOTE, UNFINISHED, ZERO_BYTE, read_fields, split_rows
@@ -98,7 +98,12 @@ class Csv(TextFormat):
         rows = column if self.files_differ else self._parse(column, self.dialect)
         assert isinstance(rows, Struct)
         types = {name: kind for name, kind in (self.types or {}).items() if name in rows.fields}
-        return Struct({**rows.fields, **{n: _convert(n, rows.fields[n], kind) for n, kind in types.items()}})
+        fields = {**rows.fields, **{n: _convert(n, rows.fields[n], kind) for n, kind in types.items()}}
+        texts = {name: text for name, text in fields.items() if isinstance(text, Text)}
+        if types and 2 * sum(text.nbytes for text in texts.values()) < rows.nbytes:
+            # All fields share their buffers, so one left as text would keep the text of the numbers too.
+            fields |= {name: Text.from_offsets(*text.flatten()) for name, text in texts.items()}
+        return Struct(fields)
 
     def _parse(self, records: Column, dialect: str) -> Struct:
         assert isinstance(records, Bytes)
