@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -57,6 +58,52 @@ def test_arrow_of_many_chunks_shuffles_whole(tmp_path, writer):
     numbers = np.concatenate([batch["n"] for batch in mf.read(tmp_path).shuffle().batch(50_000)])
     assert (numbers[1:] < numbers[:-1]).any()
     assert np.array_equal(np.sort(numbers), np.arange(500_000))
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        (pa.string(), ["é", None, ""]),
+        (pa.large_binary(), [b"\xff", None, b""]),
+        (pa.list_view(pa.int32()), [[1, 2], None, []]),
+        (pa.large_list(pa.struct({"role": pa.string_view()})), [[{"role": "user" * 9}, None], None, []]),
+        (pa.struct({"data": pa.binary_view()}), [{"data": b"x"}, None, {"data": None}]),
+        (pa.list_(pa.string_view(), 1), [["a"], None, [None]]),
+        (pa.map_(pa.string(), pa.string_view()), [[("a", "b")], None, []]),
+    ],
+    ids=str,
+)
+def test_nulls_and_views_are_read_in_any_order(tmp_path, kind, values):
+    table = pa.table({"id": range(60), "value": pa.array(values * 20, kind)})
+    write_arrow(table, tmp_path / "a.arrow", batch=25)
+    for dataset in (mf.read(tmp_path), mf.source(table)):
+        assert [row["value"] for row in dataset] == values * 20
+        assert all(row["value"] == values[row["id"] % 3] for row in dataset.shuffle())
+
+
+def test_text_with_nulls_batches_like_text_without(tmp_path):
+    texts = [None if n in (45, 70) else str(n) for n in range(100)]
+    pq.write_table(pa.table({"text": texts}), tmp_path / "a.parquet", row_group_size=20)
+    batches = [batch["text"] for batch in mf.read(tmp_path).batch(10)]
+    assert {batch.dtype for batch in batches} == {np.dtype(object)}
+    assert np.concatenate(batches).tolist() == texts
+
+
+def test_a_dictionary_of_views_is_read(tmp_path):
+    kinds = pa.DictionaryArray.from_arrays([1, None, 0, 1], pa.array(["a", "b" * 20], pa.string_view()))
+    write_arrow(pa.table({"kind": kinds}), tmp_path / "a.arrow")
+    assert [row["kind"] for row in mf.read(tmp_path)] == kinds.to_pylist()
+
+
+def test_a_run_end_encoded_column_is_refused_by_name(tmp_path):
+    runs = pc.run_end_encode(pa.array(["a", "a", "b"]))
+    table = pa.table({"id": range(3), "meta": pa.StructArray.from_arrays([runs], ["kind"])})
+    write_arrow(table, tmp_path / "a.arrow")
+    with pytest.raises(mf.DataError, match=r"'meta' of .*a\.arrow is run-end encoded"):
+        mf.read(tmp_path)
+    with pytest.raises(mf.DataError, match="'meta' of the table is run-end encoded"):
+        mf.source(table)[0]
+    assert list(mf.read(tmp_path, columns=["id"])) == [{"id": n} for n in range(3)]
 
 
 def test_schemas_may_drift(tmp_path):

@@ -1,5 +1,6 @@
 """Arrow data as columns, with no copy where the layouts agree."""
 
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,11 +11,28 @@ from meshfeed.core.columns import Bytes, Column, Dense, Objects, Ragged, Struct,
 from meshfeed.core.errors import DataError
 
 _PLAIN_TYPES = (pa.int64(), pa.float64(), pa.bool_())  # Python's numbers stack back to these
+STRING_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
 def from_table(table: pa.Table | pa.RecordBatch) -> Struct:
     """Dict rows from a table."""
+    for field in table.schema:
+        refuse_runs(field, "the table")
     return Struct({name: from_arrow(table[name]) for name in table.column_names})
+
+
+def refuse_runs(field: pa.Field, where: object) -> None:
+    """Arrow cannot pick rows from a run-end-encoded array."""
+    if _holds_runs(field.type):
+        raise DataError(
+            f"Column {field.name!r} of {where} is run-end encoded ({field.type}), which cannot be read. "
+            "Leave it out, or decode it first with `pyarrow.compute.run_end_decode`."
+        )
+
+
+def _holds_runs(kind: pa.DataType) -> bool:
+    children = (kind.field(number).type for number in range(kind.num_fields))
+    return pa.types.is_run_end_encoded(kind) or any(map(_holds_runs, children))
 
 
 def from_arrow(array: pa.Array | pa.ChunkedArray) -> Column:
@@ -25,7 +43,7 @@ def from_arrow(array: pa.Array | pa.ChunkedArray) -> Column:
         return Arrow(array)
     if _is_number(kind):
         return Dense(array.to_numpy(zero_copy_only=False), plain=kind in _PLAIN_TYPES)
-    if kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    if kind in STRING_TYPES:
         _, offsets, data = array.buffers()
         wide = kind in (pa.large_string(), pa.large_binary())
         bounds = np.frombuffer(offsets, np.int64 if wide else np.int32) if len(array) else np.zeros(1, int)
@@ -44,15 +62,16 @@ def from_arrow(array: pa.Array | pa.ChunkedArray) -> Column:
 
 def _one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One chunk, of a type that stores its values directly."""
-    kind = array.type
+    if (kind := _without_views(array.type)) != array.type:
+        array = array.cast(kind)
     if pa.types.is_dictionary(kind):
         array = array.cast(kind.value_type)
     if isinstance(array, pa.ChunkedArray) and array.num_chunks == 1:
         array = array.chunk(0)
     chunked = isinstance(array, pa.ChunkedArray)  # joined chunks may outgrow 32-bit offsets
-    if array.type == pa.string_view() or (chunked and array.type == pa.string()):
+    if chunked and array.type == pa.string():
         array = array.cast(pa.large_string())
-    elif array.type == pa.binary_view() or (chunked and array.type == pa.binary()):
+    elif chunked and array.type == pa.binary():
         array = array.cast(pa.large_binary())
     if chunked:
         array = array.combine_chunks()
@@ -63,6 +82,25 @@ def _one_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
             items = pa.FixedSizeListArray.from_arrays(items, size)
         return pa.FixedSizeListArray.from_arrays(items, array.type.shape[0], mask=array.is_null())
     return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars writes text as views, at any depth, and Arrow cannot pick rows from those."""
+    if not re.search("(string|binary)_view", str(kind)):
+        return kind
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_without_views(kind.key_type), _without_views(kind.item_type))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_without_views(kind.value_type), kind.list_size)
+    return pa.large_list(_without_views(kind.value_type)) if _is_list(kind) else kind
 
 
 def _is_sorted(axes: list[int]) -> bool:
@@ -97,9 +135,12 @@ class Arrow(Column):
         array = self.array
         if array.null_count == len(array):
             return [None] * len(array)
+        if array.type in STRING_TYPES:
+            return array.to_numpy(zero_copy_only=False).tolist()
         if array.null_count:
-            present = iter(from_arrow(array.drop_null()).rows())
-            return [next(present) if valid else None for valid in array.is_valid().to_pylist()]
+            spread, valid = np.full(len(array), None), array.is_valid().to_numpy(zero_copy_only=False)
+            spread[valid] = np.fromiter(from_arrow(array.drop_null()).rows(), object)
+            return spread.tolist()
         try:
             rows = array.to_pylist()
         except OverflowError as error:

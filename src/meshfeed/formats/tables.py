@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from meshfeed.core.arrow import from_arrow
+from meshfeed.core.arrow import STRING_TYPES, from_arrow, refuse_runs
 from meshfeed.core.columns import Struct
 from meshfeed.core.errors import DataError
 from meshfeed.formats.index import Index
 from meshfeed.formats.protocol import Format
 from meshfeed.formats.storage import File
+
+_VIEW_TYPES = (pa.string_view(), pa.binary_view())
 
 
 def schema_to_text(schema: pa.Schema) -> str:
@@ -91,7 +93,7 @@ def repeated_bytes(array: pa.Array) -> int:
         return sum(map(repeated_bytes, array.flatten()))
     if not pa.types.is_dictionary(kind):
         return repeated_bytes(array.values) if kind.num_fields and hasattr(array, "values") else 0
-    if kind.value_type in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    if kind.value_type in STRING_TYPES:
         return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
     return len(array) * array.dictionary.nbytes // max(1, len(array.dictionary))
 
@@ -103,8 +105,11 @@ def implied_bytes(array: pa.Array) -> int:
         return implied_bytes(array.storage)
     if pa.types.is_struct(kind):
         return sum(map(implied_bytes, array.flatten()))
-    if kind in (pa.string_view(), pa.binary_view()):
-        return int(np.frombuffer(array.buffers()[1] or b"", np.uint32)[::4].sum())
+    if kind in _VIEW_TYPES:
+        return int(_view_lengths(array).sum())
+    if pa.types.is_dictionary(kind) and kind.value_type in _VIEW_TYPES:
+        lengths = _view_lengths(array.dictionary)
+        return int(lengths.sum()) + int(lengths[array.indices.drop_null().to_numpy()].sum())
     if not (kind.num_fields and hasattr(array, "values")):
         return 0
     values = array.values
@@ -114,6 +119,10 @@ def implied_bytes(array: pa.Array) -> int:
     if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
         return (pc.sum(array.sizes).as_py() or 0) * (size + values.nbytes) // max(1, len(values))
     return size
+
+
+def _view_lengths(views: pa.Array) -> np.ndarray:
+    return np.frombuffer(views.buffers()[1] or b"", np.uint32)[::4]
 
 
 @contextlib.contextmanager
@@ -149,6 +158,7 @@ class TableFormat(Format):
                     continue
                 if len(schema.get_all_field_indices(column.name)) > 1:
                     raise DataError(f"{file} has two columns named {column.name!r}. Omit it from `columns`.")
+                refuse_runs(column, file)
                 kind = _shaped_type(column)
                 known = self.types.get(column.name, kind)
                 if (wider := wider_type(known, kind)) is None:
