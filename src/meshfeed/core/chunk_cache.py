@@ -102,7 +102,8 @@ class ChunkCache:
         offsets, sizes = source.chunks.offsets, source.chunks.sizes
         with self._lock:
             later = next(c for c in itertools.count(chunk + 1) if (source, c) not in self._entries)
-            if later == len(sizes) or sizes[chunk + 1 : later + 1].sum() > self._limit[False]:
+            # The awaited chunk counts too: whatever does not fit beside it would go to disk.
+            if later == len(sizes) or sizes[chunk : later + 1].sum() > self._limit[False]:
                 return
             entry, (reads, served) = self._entry(source, later), self._clocks[reader]
             entry.expected_until[reader] = reads + 4, served + int(offsets[later + 1] - offsets[chunk])
