@@ -1,6 +1,7 @@
 """States, errors and buffers, through `iter(dataset)` and a NumPy loader."""
 
 import json
+import threading
 import time
 import traceback
 import weakref
@@ -13,7 +14,8 @@ import pytest
 from comparing import assert_resumes, block_rows, head, through_json
 
 import meshfeed as mf
-from meshfeed.core import chunk_cache
+from meshfeed.core import chunk_cache, spans
+from meshfeed.formats.parquet import Parquet
 
 
 def documents(count=20_000):
@@ -177,6 +179,58 @@ def test_an_error_arrives_at_its_batch_and_names_the_step_file_and_record(tmp_pa
                 next(batches)
     text = "".join(traceback.format_exception(raised.value))
     assert all(part in text for part in (step, "57", "data.parquet", 'raise KeyError("no label")'))
+
+
+def test_a_damaged_row_group_that_is_decoded_ahead_raises_in_its_turn(tmp_path, monkeypatch):
+    path = tmp_path / "data.parquet"
+    pq.write_table(pa.table({"id": range(300)}), path, row_group_size=100, write_page_checksum=True)
+    column, data = pq.read_metadata(path).row_group(1).column(0), bytearray(path.read_bytes())
+    data[column.dictionary_page_offset + column.total_compressed_size - 1] ^= 1
+    path.write_bytes(data)
+    read_chunk, tried = Parquet.read_chunk, threading.Event()
+
+    def hold_the_first(self, file, index, chunk):
+        if chunk == 0:
+            assert tried.wait(60), "the idle worker did not decode ahead"
+        try:
+            return read_chunk(self, file, index, chunk)
+        finally:
+            tried.set()
+
+    monkeypatch.setattr(Parquet, "read_chunk", hold_the_first)
+    with block_rows(10), iter(mf.Loader(mf.read(path).batch(10), num_workers=2)) as batches:
+        assert [n for batch in head(batches, 10) for n in batch["id"]] == list(range(100))
+        with pytest.raises(mf.DataError, match=r"row group 1 of .*data\.parquet"):
+            next(batches)
+
+
+@pytest.mark.parametrize(
+    ("build", "steps"),
+    [
+        (lambda rows: rows.batch(2), 100),
+        (lambda rows: rows.repeat().batch(2, feeds=2), 100),
+        (lambda rows: mf.mix([rows, rows]).batch(2), 100),
+        (lambda rows: mf.mix([rows, rows], by="tokens").batch(2), 100),
+        (lambda rows: mf.zip([rows, rows]).batch(2), 50),
+        (lambda rows: rows.bucket([4], 1), 200),
+    ],
+    ids=["batch", "feeds", "mix", "token mix", "zip", "bucket"],
+)
+def test_a_slow_stream_hands_on_the_rows_that_it_has(monkeypatch, build, steps):
+    monkeypatch.setattr(spans, "ROUND_SECONDS", 0)  # every stream is slow
+    kept = []
+
+    def rare(numbers):
+        return numbers % 8192 == 0
+
+    def document(number):
+        kept.append(number)
+        return {"tokens": np.ones(3, np.int32)}
+
+    rows = mf.range(10**9).filter_columns(rare).map(document).filter(bool)
+    with iter(build(rows)) as batches:
+        assert len(head(batches, steps)) == steps
+        assert len(kept) < 320
 
 
 def test_a_bad_batch_can_be_skipped():

@@ -11,6 +11,13 @@ from meshfeed.core.block import Block
 
 Cursor = Any
 
+ROUND_SECONDS = 0.25
+
+
+def round_deadline() -> float:
+    """When a step that starts to gather rows now should hand on what a slow stream has given."""
+    return time.monotonic() + ROUND_SECONDS
+
 
 class Span(NamedTuple):
     """Consecutive rows of a stream, at least one. `cursor(i)` resumes just after row i."""

@@ -1,6 +1,5 @@
 """Groups of consecutive batches, and the jobs that compute a host's rows of them."""
 
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -11,13 +10,12 @@ from meshfeed.core.block import Block, join_blocks
 from meshfeed.core.columns import offsets_of
 from meshfeed.core.jobs import Job, Work
 from meshfeed.core.pace import Pace
-from meshfeed.core.spans import Cursor, Reader, Trail
+from meshfeed.core.spans import Cursor, Reader, Trail, round_deadline
 from meshfeed.core.step import BlockJob
 from meshfeed.core.views import ready_to_stack
 from meshfeed.steps.feeds import Deal
 
 MOST_JOBS_A_ROUND = 8
-ROUND_SECONDS = 0.25  # after which the rows of a slow stream go on as they are
 
 
 class Group(NamedTuple):
@@ -71,7 +69,7 @@ class FeedMerger:
         per_batch, readers = self.per_batch, self.readers.values()
         while True:
             each = max(1, self.pace.rows // max(1, self.deal.slots, per_batch * len(readers) // 4))
-            asked, deadline = each * (self.jobs_a_round if each > 1 else 1), time.monotonic() + ROUND_SECONDS
+            asked, deadline = each * (self.jobs_a_round if each > 1 else 1), round_deadline()
             for reader in readers:
                 asked = reader.ready(per_batch, asked * per_batch, deadline) // per_batch
             count = asked

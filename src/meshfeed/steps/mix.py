@@ -1,6 +1,7 @@
 """Mixtures: a fixed interleaving of datasets, weighted by rows or by tokens."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ from meshfeed.core.groups import group_by
 from meshfeed.core.jobs import Run
 from meshfeed.core.node import Node
 from meshfeed.core.request import Request, Scope
-from meshfeed.core.spans import Cursor, Reader, Span, Trail
+from meshfeed.core.spans import Cursor, Reader, Span, Trail, round_deadline
 from meshfeed.core.step import Step, first_row_of
 from meshfeed.steps.apply import Apply
 from meshfeed.steps.mix_turns import CheckTokens, RowTurns, TokenTurns, Turns
@@ -120,6 +121,7 @@ class Mix(Step):
     ) -> Iterator[Span]:
         count = driver.fixed_rows or 64
         while True:
+            deadline = round_deadline()
             turns = choose(count)
             groups, end, dry = group_by(turns.parts), len(turns.parts), None
             wanted, blocks, trails = dict(zip(groups.parts, groups.rows, strict=True)), [], []
@@ -137,13 +139,14 @@ class Mix(Step):
                 block = join_blocks(blocks).take(got.argsort()[:end])
             else:
                 block = join_blocks(blocks, groups.places)
+            timely = 4 * count if time.monotonic() < deadline else count // 2
             if end:
                 self._count(driver, scope, turns, end)
                 yield Span(block, partial(_cursor, turns, trails))
             if dry:
                 return dry.raise_error()
             count = driver.fixed_rows or max(
-                1, min(4 * count, 8192, end * SPAN_BYTES // (block.data.nbytes + 1))
+                1, min(timely, 8192, end * SPAN_BYTES // (block.data.nbytes + 1))
             )
 
     def _count(self, driver: Driver, scope: Scope, turns: Turns, rows: int) -> None:
