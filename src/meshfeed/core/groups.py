@@ -63,6 +63,7 @@ def part_of(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
 @kernel
 def _pick(offsets: np.ndarray, positions: np.ndarray) -> tuple[Any, ...]:
     which, within = _search(offsets, positions), np.empty_like(positions)
+    # `numbers` is a hash table of each part's place in `parts`, so the cost follows the rows, not the parts.
     most, size = min(len(positions), len(offsets)), 2
     while size < 2 * most:
         size *= 2
@@ -97,7 +98,8 @@ def _search(offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
     while count > 1:
         half = count >> 1
         for row in range(len(positions)):
-            parts[row] += half & ((offsets[np.uint64(parts[row] + half)] - positions[row] - 1) >> 63)
+            ones_if_past = (offsets[np.uint64(parts[row] + half)] - positions[row] - 1) >> 63
+            parts[row] += half & ones_if_past
         count -= half
     return parts
 

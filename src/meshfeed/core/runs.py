@@ -121,10 +121,8 @@ def _fetch_rows(
     streams = _streams(target, width)
     for row in range(len(which)):
         ahead = min(row + _lead(width), len(which) - 1)
-        address, later = (
-            arrays[which[row]] + within[row] * width,
-            arrays[which[ahead]] + within[ahead] * width,
-        )
+        address = arrays[which[row]] + within[row] * width
+        later = arrays[which[ahead]] + within[ahead] * width
         if width == 8:  # a constant size needs no call
             copy_memory(address_of(target) + 8 * row, address, 8)
         else:

@@ -18,14 +18,8 @@ from meshfeed.formats.tables import repeated_bytes
 
 INT96_UNIT = "us"  # as Spark has them; in nanoseconds, years past 2262 wrap around
 _COLUMN_GAP = 256  # wider gaps are other columns, which are not worth their bytes
-_WIDTHS = {
-    "INT32": 4,
-    "INT64": 8,
-    "INT96": 8,
-    "FLOAT": 4,
-    "DOUBLE": 8,
-    "BYTE_ARRAY": 4,
-}  # an offset, for text
+# The bytes of one decoded value. For text, that is its offset.
+_WIDTHS = {"INT32": 4, "INT64": 8, "INT96": 8, "FLOAT": 4, "DOUBLE": 8, "BYTE_ARRAY": 4}
 _WEAK_CODECS = ("UNCOMPRESSED", "SNAPPY")  # they cannot reach the limit on the ratio
 _THREADED_BYTES = 16 << 20  # the columns of a larger group are decoded side by side
 
@@ -72,9 +66,11 @@ class RowGroup:
         check_unpacked_size(what, self.file.size, total)
         if total + sum(pages.repeated for pages in columns) > limit:
             for leaf, pages in zip(self.leaves, columns, strict=True):
-                total -= pages.least if pages.repeated else 0
-                for size in self._trial(leaf, limit // 4 // pages.largest + 1) if pages.repeated else ():
-                    check_unpacked_size(what, self.file.size, total := total + size)
+                if pages.repeated:
+                    total -= pages.least
+                    for size in self._trial(leaf, limit // 4 // pages.largest + 1):
+                        total += size
+                        check_unpacked_size(what, self.file.size, total)
         return total
 
     def _pages(self, leaf: int, limit: int) -> Pages:
@@ -84,13 +80,12 @@ class RowGroup:
         if column.compression in _WEAK_CODECS and not (is_text and column.num_values * least > limit):
             return Pages(least)
         start, size = self._extent(leaf)
-        with (
-            self.file.open()
-            if self._fetched is None
-            else io.BytesIO(self._fetched.ranges[start, size]) as stream
-        ):
-            stream.seek(0 if self._fetched else min(max(0, start), self.file.size))
-            pages = measure_pages(stream, size)
+        if self._fetched:
+            pages = measure_pages(io.BytesIO(self._fetched.ranges[start, size]), size)
+        else:
+            with self.file.open() as stream:
+                stream.seek(min(max(0, start), self.file.size))
+                pages = measure_pages(stream, size)
         return Pages(max(least, pages.least), max(repeated, pages.repeated) * is_text, pages.largest)
 
     def _trial(self, leaf: int, rows: int) -> Iterator[int]:

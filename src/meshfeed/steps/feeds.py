@@ -94,11 +94,8 @@ def _fill(
     rows, count, slot = np.empty((4, stop - start), np.int64), 0, start
     while slot < stop:
         layer, first = divmod(slot, len(columns))
-        batch, feed, last = (
-            layer // layers,
-            columns[first] // per_feed,
-            min(len(columns), first + stop - slot),
-        )
+        last = min(len(columns), first + stop - slot)
+        batch, feed = layer // layers, columns[first] // per_feed
         base = (batches[0, batch] * layers + layer % layers) * per_feed
         for column in columns[first:last]:
             while column >= (feed + 1) * per_feed:
@@ -106,6 +103,6 @@ def _fill(
             position = base + column - feed * per_feed
             rows[0, count], rows[1, count], rows[2, count] = position, batches[1, batch], batches[2, batch]
             rows[3, count] = feed if len(feed_rows) > 1 else batches[3, batch]
-            count += position < feed_rows[feed]
+            count += position < feed_rows[feed]  # a row past its feed's end is overwritten
         slot += last - first
     return rows[0, :count], rows[1, :count], rows[2, :count], rows[3, :count]

@@ -9,7 +9,15 @@ import threading
 import numpy as np
 
 from meshfeed.core.columns import Ragged, Text, offsets_of
-from meshfeed.core.intrinsics import address_of, copy_32, copy_64, count_ones, inlined, prefetch, trailing_zeros
+from meshfeed.core.intrinsics import (
+    address_of,
+    copy_32,
+    copy_64,
+    count_ones,
+    inlined,
+    prefetch,
+    trailing_zeros,
+)
 from meshfeed.core.kernels import kernel
 from meshfeed.core.memory import allocate
 from meshfeed.core.runs import copy_runs
