@@ -312,3 +312,27 @@ def test_an_empty_list_passes_through_map_columns_in_any_block(rows):
     dataset = mf.source([{"tokens": tokens} for tokens in ([], [], [1], [], [2, 3])]).map_columns(dict)
     with block_rows(rows):
         assert [type(row["tokens"]) for row in dataset] == [list, list, np.ndarray, list, np.ndarray]
+
+
+def test_editing_a_row_leaves_a_source_with_nulls_in_some_chunks_alone():
+    pairs = [[[True, True]] * 16, [None] + [[True, True]] * 15]
+    rows = mf.source(pa.table({"m": pa.chunked_array(pairs, pa.list_(pa.bool_(), 2))}))
+    next(iter(rows))["m"][:] = False
+    assert rows[0]["m"].all()
+
+
+def test_edits_by_column_functions_reach_rows_once_and_only_through_their_result():
+    def add_one(columns):
+        columns["tokens"] += 1
+        return columns
+
+    def refuse_seven(row):
+        assert row["id"] != 7
+        return row
+
+    rows = mf.source(pa.table({"id": range(100), "tokens": pa.chunked_array([[[1, 1]] * 50] * 2)})).shuffle()
+    assert {row["tokens"][0] for row in rows.filter_columns(lambda c: add_one(c)["id"] >= 0)} == {1}
+    seen = set()
+    with block_rows(100), pytest.raises(AssertionError):  # the rows before the error are computed again
+        seen.update(row["tokens"][0] for row in mf.mix([rows] * 2, by="tokens").map_columns(add_one).map(refuse_seven))
+    assert seen == {2}

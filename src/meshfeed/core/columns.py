@@ -89,7 +89,7 @@ def concat(parts: Sequence[Column], places: np.ndarray | None = None) -> Column:
     if not _alike(parts):
         parts = [part.resolve() for part in parts]
     if not _alike(parts):
-        parts = [Objects(part.rows()) for part in parts]
+        parts = [Objects(part.copy().rows()) for part in parts]  # rows may be views of a chunk
     return type(parts[0]).join(parts, places)
 
 
@@ -254,6 +254,9 @@ class Ragged(Column):
         if self._offsets is not None and len(column):
             column._offsets = self._offsets[start : start + len(column) + 1]
         return column
+
+    def copy(self) -> Self:
+        return self.slice(0, len(self))  # not fresh, so `stacked` hands out a copy of `values`
 
     def flatten(self) -> tuple[np.ndarray, np.ndarray]:
         """A fresh copy of the rows end to end, as `dtype`, and their n + 1 boundaries."""

@@ -14,6 +14,8 @@ from meshfeed.core.views import as_fields, exact_array, field_of, is_numeric, re
 
 OnRagged = Callable[[list[Any], str], np.ndarray]
 
+_TEXT_OR_NONE = frozenset((str, bytes, type(None)))
+
 
 def _where(path: str) -> str:
     return f"the field {path}" if path else "the rows"
@@ -59,7 +61,7 @@ def stack(column: Column, on_ragged: OnRagged = refuse_ragged, path: str = "") -
         items = enumerate(zip(*rows, strict=True))
         values = [stack(Objects(list(item)), on_ragged, f"{path}[{i}]") for i, item in items]
         return rows[0]._make(values) if hasattr(rows[0], "_make") else tuple(values)
-    if not any(map(holds_numbers, rows)):
+    if _TEXT_OR_NONE.issuperset(map(type, rows)) or not any(map(holds_numbers, rows)):
         return object_array(rows)
     try:
         stacked = exact_array(rows, _where(path))

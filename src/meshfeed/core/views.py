@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from meshfeed.core.arrow import from_arrow
+from meshfeed.core.arrow import STRING_TYPES, Arrow, from_arrow
 from meshfeed.core.columns import (
     Absent,
     Bytes,
@@ -137,6 +137,9 @@ def ready_to_stack(column: Column) -> Column:
         return column.with_fields({name: ready_to_stack(field) for name, field in column.fields.items()})
     if isinstance(column, Bytes):
         return Strings(column.to_arrow())
+    if isinstance(column, Arrow) and column.array.type in STRING_TYPES:  # with nulls
+        is_text = column.array.type in (pa.string(), pa.large_string())
+        return Strings(column.array.cast(pa.large_string() if is_text else pa.large_binary()))
     return (column.stacked() or column) if type(column) is Ragged else column
 
 

@@ -23,7 +23,7 @@ from meshfeed.steps.mix_turns import CheckTokens, RowTurns, TokenTurns, Turns
 from meshfeed.steps.mix_weights import Interleaving, parse_schedule
 
 RARE_SHARE = 1e-3
-SPAN_BYTES = 2 << 20
+SPAN_BYTES, PLANNED_SPAN_BYTES = 2 << 20, 8 << 20  # plans take little of the memory that they stand for
 
 
 class Mix(Step):
@@ -119,7 +119,7 @@ class Mix(Step):
         choose: Callable[[int], Turns],
         readers: list[Reader],
     ) -> Iterator[Span]:
-        count = driver.fixed_rows or 64
+        count, size = driver.fixed_rows or 64, PLANNED_SPAN_BYTES if self.defers_work else SPAN_BYTES
         while True:
             deadline = round_deadline()
             turns = choose(count)
@@ -145,9 +145,7 @@ class Mix(Step):
                 yield Span(block, partial(_cursor, turns, trails))
             if dry:
                 return dry.raise_error()
-            count = driver.fixed_rows or max(
-                1, min(timely, 8192, end * SPAN_BYTES // (block.data.nbytes + 1))
-            )
+            count = driver.fixed_rows or max(1, min(timely, 8192, end * size // (block.data.nbytes + 1)))
 
     def _count(self, driver: Driver, scope: Scope, turns: Turns, rows: int) -> None:
         amounts = np.bincount(turns.parts[:rows], turns.amounts[:rows])

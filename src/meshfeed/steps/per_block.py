@@ -100,7 +100,7 @@ class FilterColumns(_OnColumns):
     drops_rows = True
 
     def apply(self, block: Block, call: Call) -> Block:
-        mask = stack(self.result(block, call), object_array)
+        mask = stack(self.result(block.with_data(block.data.copy()), call), object_array)
         if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.ndim != 1:
             raise TypeError(
                 f"`filter_columns` needs one boolean a row, but its function returned {show(mask)}."
