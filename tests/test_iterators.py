@@ -15,7 +15,7 @@ from comparing import assert_resumes, block_rows, head, through_json
 
 import meshfeed as mf
 from meshfeed.core import chunk_cache, spans
-from meshfeed.formats.parquet import Parquet
+from meshfeed.formats.tables.parquet import Parquet
 
 
 def documents(count=20_000):

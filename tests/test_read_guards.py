@@ -15,7 +15,8 @@ from record_writers import example, put, write_array_record
 from store_servers import FileServer
 
 import meshfeed as mf
-from meshfeed.formats import compression, scattered, stores
+from meshfeed.formats import scattered
+from meshfeed.formats.access import compression, stores
 from meshfeed.formats.reading import open_source
 
 LARGE = 2**53 + 1

@@ -12,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import meshfeed as mf
-from meshfeed.formats import compression, json_rows, text_scan
+from meshfeed.formats.access import compression
+from meshfeed.formats.textual import json_rows, text_scan
 
 PACKERS = {
     "": bytes,
@@ -171,7 +172,7 @@ def test_a_json_object_used_as_a_map_keeps_only_its_own_keys(read):
 
 @pytest.mark.parametrize("most_spans", [1, 40])
 def test_json_of_many_values_is_read_in_pieces(read, monkeypatch, most_spans):
-    monkeypatch.setattr("meshfeed.formats.json_values._MOST_SPANS", most_spans)
+    monkeypatch.setattr("meshfeed.formats.textual.json_values._MOST_SPANS", most_spans)
     rows = [
         {"ids": [n] * (n % 9), "late": None if n < 30 else {"a": [str(n)]}, "mixed": n % 2 or "even"}
         for n in range(50)

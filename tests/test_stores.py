@@ -22,7 +22,7 @@ from store_servers import FileServer
 from watching import eventually
 
 import meshfeed as mf
-from meshfeed.formats import stores
+from meshfeed.formats.access import stores
 
 ROWS = [{"id": str(n), "text": f"row {n} " + "x" * (n % 50)} for n in range(300)]
 

@@ -334,5 +334,7 @@ def test_edits_by_column_functions_reach_rows_once_and_only_through_their_result
     assert {row["tokens"][0] for row in rows.filter_columns(lambda c: add_one(c)["id"] >= 0)} == {1}
     seen = set()
     with block_rows(100), pytest.raises(AssertionError):  # the rows before the error are computed again
-        seen.update(row["tokens"][0] for row in mf.mix([rows] * 2, by="tokens").map_columns(add_one).map(refuse_seven))
+        seen.update(
+            row["tokens"][0] for row in mf.mix([rows] * 2, by="tokens").map_columns(add_one).map(refuse_seven)
+        )
     assert seen == {2}

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from meshfeed.core.columns import Bytes, Column, Text
-from meshfeed.formats.compression import MAX_RATIO, MAX_RECORD_BYTES
+from meshfeed.formats.access.compression import MAX_RATIO, MAX_RECORD_BYTES
 from meshfeed.formats.protocol import RowError
 
 

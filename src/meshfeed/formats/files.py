@@ -17,11 +17,11 @@ from meshfeed.core.groups import group_by, part_of, pick
 from meshfeed.core.hashing import digest
 from meshfeed.core.progress import progress
 from meshfeed.core.source import Chunks, Source
-from meshfeed.formats.index import DamagedIndex, Index, IndexCache
+from meshfeed.formats.access.index import DamagedIndex, Index, IndexCache
+from meshfeed.formats.access.storage import File, find_files
 from meshfeed.formats.partitions import partition_fields
 from meshfeed.formats.protocol import Format, Request, RowError
 from meshfeed.formats.scattered import ScatteredReader
-from meshfeed.formats.storage import File, find_files
 
 _REMOTE_FILES_AT_ONCE = 32
 _REMOTE_CHUNKS_AT_ONCE = 8

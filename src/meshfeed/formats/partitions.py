@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from meshfeed.formats.storage import File
-from meshfeed.formats.stores import is_web, public
+from meshfeed.formats.access.storage import File
+from meshfeed.formats.access.stores import is_web, public
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # `007` stays text

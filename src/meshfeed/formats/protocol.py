@@ -12,8 +12,7 @@ A `Format` knows one file at a time. `files.FileSource` joins its files into a s
 A `Layout` recognises a whole folder or list of files, such as a prepared dataset, and makes its source,
 usually a `FileSource` over the files of one split.
 
-`reading.py` lists the table and text formats. `binary_formats.py` lists the others, as the tuples `FORMATS`
-(classes) and `LAYOUTS` (instances). The first that matches wins.
+`reading.py` lists the formats and the layouts. The first that matches wins.
 """
 
 import dataclasses
@@ -29,11 +28,11 @@ import numpy as np
 from meshfeed.core.columns import Bytes, Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.source import Source
-from meshfeed.formats.compression import CODECS
+from meshfeed.formats.access.compression import CODECS
+from meshfeed.formats.access.index import Index
+from meshfeed.formats.access.storage import File, StorageOptions, list_files
+from meshfeed.formats.access.stores import public
 from meshfeed.formats.directories import Directory, Scattered
-from meshfeed.formats.index import Index
-from meshfeed.formats.storage import File, StorageOptions, list_files
-from meshfeed.formats.stores import public
 
 _ENDINGS = re.compile(rf"(-\d+(-of-\d+)?|{'|'.join(map(re.escape, CODECS))})+$")
 

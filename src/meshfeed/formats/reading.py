@@ -9,22 +9,32 @@ from typing import Any
 
 from meshfeed.core.errors import DataError, one_of
 from meshfeed.core.source import Source
-from meshfeed.formats import binary_formats
-from meshfeed.formats.delimited import Csv, Tsv
+from meshfeed.formats.access.paths import SIDE_FILE, select
+from meshfeed.formats.access.storage import File, StorageOptions
+from meshfeed.formats.access.stores import public
+from meshfeed.formats.arrays.flat_tokens import FlatTokens
+from meshfeed.formats.arrays.megatron import Megatron
+from meshfeed.formats.arrays.numpy_arrays import Npy, Npz
 from meshfeed.formats.files import FileSource
-from meshfeed.formats.huggingface import SavedDataset, declared_files, files_of_split
-from meshfeed.formats.ipc import ArrowIpc
-from meshfeed.formats.json_rows import Json
-from meshfeed.formats.lines import Lines
-from meshfeed.formats.parquet import Parquet
-from meshfeed.formats.paths import SIDE_FILE, select
 from meshfeed.formats.protocol import Format, Layout, Request, Selection
-from meshfeed.formats.storage import File, StorageOptions
-from meshfeed.formats.stores import public
+from meshfeed.formats.records.array_record import ArrayRecord
+from meshfeed.formats.records.tfds import Tfds
+from meshfeed.formats.records.tfrecord import TFRecord
+from meshfeed.formats.samples.image_folder import ImageFolder
+from meshfeed.formats.samples.webdataset import WebDataset
+from meshfeed.formats.tables.huggingface import SavedDataset, declared_files, files_of_split
+from meshfeed.formats.tables.ipc import ArrowIpc
+from meshfeed.formats.tables.parquet import Parquet
+from meshfeed.formats.textual.delimited import Csv, Tsv
+from meshfeed.formats.textual.json_rows import Json
+from meshfeed.formats.textual.lines import Lines
 
-_OWN_FORMATS: tuple[type[Format], ...] = (Parquet, ArrowIpc, Json, Lines, Csv, Tsv)
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (*_OWN_FORMATS, *binary_formats.FORMATS)}
-LAYOUTS: tuple[Layout, ...] = (SavedDataset(), *binary_formats.LAYOUTS)
+_KINDS: tuple[type[Format], ...] = (
+    *(Parquet, ArrowIpc, Json, Lines, Csv, Tsv),
+    *(Megatron, FlatTokens, Npy, Npz, TFRecord, ArrayRecord, WebDataset),
+)
+FORMATS = {kind.name: kind for kind in _KINDS}
+LAYOUTS: tuple[Layout, ...] = (SavedDataset(), Tfds(), ImageFolder())
 _ALIASES = {"jsonl": "json", "txt": "text"}
 _SIDE_FOLDER = re.compile(r"/(_temporary|__MACOSX|__pycache__)/")
 _OTHER_CODEC = re.compile(r"\.(xz|lzma|lz4|br|snappy|deflate|zip|7z)$", re.IGNORECASE)

@@ -17,10 +17,10 @@ from pyarrow.fs import LocalFileSystem
 from meshfeed.core.columns import Column
 from meshfeed.core.errors import DataError
 from meshfeed.core.groups import Picks
+from meshfeed.formats.access.index import DamagedIndex, Index
+from meshfeed.formats.access.storage import MAX_MAPS, File
 from meshfeed.formats.directories import Scattered
-from meshfeed.formats.index import DamagedIndex, Index
 from meshfeed.formats.protocol import Format
-from meshfeed.formats.storage import MAX_MAPS, File
 
 _OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
 _FEWEST_FILES, _FEWEST_ROWS = 8, 64  # a block with fewer of both is as quick to read file by file

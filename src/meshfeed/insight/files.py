@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from meshfeed.dataset import Dataset
+from meshfeed.formats.access.index import IndexCache
 from meshfeed.formats.files import FileSource
-from meshfeed.formats.index import IndexCache
 from meshfeed.formats.reading import open_source
 from meshfeed.insight.values import describe, leaves, length_of, type_name
 from meshfeed.steps.read import Read

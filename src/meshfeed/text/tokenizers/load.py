@@ -81,7 +81,7 @@ def load(source: Any) -> Loaded:
     name = os.fspath(source)
     path = Path(name).expanduser()
     if "://" in name:
-        from meshfeed.formats.stores import public
+        from meshfeed.formats.access.stores import public
 
         parent, _, last = name.rstrip("/").rpartition("/")
         if re.search(r"\.(json|model|tiktoken|spm)\b", last):
@@ -171,7 +171,7 @@ def _read_remote(folder: str, file: str) -> bytes | None:
 
 @functools.lru_cache(maxsize=16)  # the parts of a mix ask for the same files
 def _read_url(url: str) -> bytes | None:
-    from meshfeed.formats.storage import read_bytes
+    from meshfeed.formats.access.storage import read_bytes
 
     try:
         return read_bytes(url)

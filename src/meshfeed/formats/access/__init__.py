@@ -1,0 +1,1 @@
+"""Where bytes come from: paths, disks, object stores, compression and the index cache."""

@@ -1,0 +1,227 @@
+"""Files on a disk or in an object store: find them, and read them whole, by range or mapped."""
+
+import functools
+import io
+import os
+import re
+import stat
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.columns import Bytes, offsets_of
+from meshfeed.core.errors import DataError
+from meshfeed.core.memory import allocate
+from meshfeed.core.stored import map_file
+from meshfeed.formats.access import stores
+
+MAX_MAPS = 24_000  # Linux allows a process 65,530. A map holds no file descriptor.
+_MERGE_GAP = 128 << 10  # reading this much more is quicker than another request
+_REQUEST_BYTES = 8 << 20  # longer ranges are fetched as several requests at once
+
+StorageOptions = Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class File:
+    """One version of one file. Reads raise a `DataError` once the file has changed.
+
+    `str(file)` is safe to show: it has no password and no query string. `url` may have both.
+    """
+
+    url: str  # an absolute path, if the file is local
+    size: int
+    version: str  # a modification time or an ETag
+    options: StorageOptions = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return stores.public(self.url)
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    @property
+    def is_local(self) -> bool:
+        return not stores.is_url(self.url)
+
+    @property
+    def stamp(self) -> tuple[int, int]:
+        """A local file's size and modification time."""
+        return self.size, int(self.version)
+
+    def check_unchanged(self) -> None:
+        try:
+            if self.is_local:  # every read comes here, so build no `File`
+                status = os.stat(self.url)
+                unchanged = status.st_size == self.size and str(status.st_mtime_ns) == self.version
+            else:
+                unchanged = find_file(self.url, self.options) == self
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise stores.changed(self.url)
+
+    def mapped(self) -> np.ndarray:
+        """A local file as read-only uint8. Call it for each read, and do not keep the result."""
+        self.check_unchanged()
+        return map_version(self.url, self.version, self.size)
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """A copy of a range, cut off at the end of the file as a slice is."""
+        stop = self.size if stop is None else min(stop, self.size)
+        if start >= stop:
+            return b""
+        if not self.is_local:
+            return b"".join(self._fetch([(start, stop)]))
+        with self.open() as stream:
+            stream.seek(start)
+            data = stream.read(stop - start)
+        self.check_unchanged()
+        return data
+
+    def read_array(self, start: int, stop: int) -> np.ndarray:
+        """`read`, for a long range within the file, as uint8 on recycled pages."""
+        if not self.is_local:
+            return np.frombuffer(self.read(start, stop), np.uint8)
+        data = allocate((stop - start,), np.uint8)
+        with suppress(FileNotFoundError), pa.OSFile(os.fsencode(self.url)) as stream:
+            stream.seek(start)
+            stream.readinto(data)
+        self.check_unchanged()
+        return data
+
+    def read_runs(self, starts: np.ndarray, lengths: np.ndarray, *, gap: int = _MERGE_GAP) -> Bytes:
+        """Many ranges, as rows in the order asked. They may overlap or repeat.
+
+        Local rows may point into the mapped file. Remote ones within `gap` bytes share a request.
+        """
+        starts, lengths = np.ascontiguousarray(starts, np.int64), np.ascontiguousarray(lengths, np.int64)
+        if not len(starts):
+            return Bytes(np.zeros(0, np.uint8), starts, lengths)
+        if (outside := (starts < 0) | (lengths < 0) | (lengths > self.size - starts)).any():
+            run = outside.argmax()
+            raise DataError(
+                f"{self} has {self.size} bytes, but should hold {lengths[run]} at byte {starts[run]}. "
+                "It is truncated or corrupt."
+            )
+        if self.is_local:
+            return Bytes(self.mapped(), starts, lengths)
+        order = starts.argsort()
+        begins, ends = starts[order], np.maximum.accumulate((starts + lengths)[order])
+        opens = np.append(True, begins[1:] > ends[:-1] + gap)
+        firsts, lasts = begins[opens], ends[np.roll(opens, -1)]
+        data = b"".join(self._fetch(list(zip(firsts.tolist(), lasts.tolist(), strict=True))))
+        places = np.empty_like(starts)
+        places[order] = begins + (offsets_of(lasts - firsts)[:-1] - firsts)[opens.cumsum() - 1]
+        return Bytes(np.frombuffer(data, np.uint8), places, lengths)
+
+    def open(self, buffer_size: int = 4 << 20) -> BinaryIO:
+        """A seekable stream. A remote one fetches `buffer_size` bytes at a time."""
+        if self.is_local:
+            self.check_unchanged()
+            return open(self.url, "rb")
+        return io.BufferedReader(_RemoteStream(self), buffer_size)
+
+    def _fetch(self, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        step = _REQUEST_BYTES
+        pieces = [(at, min(at + step, stop)) for start, stop in ranges for at in range(start, stop, step)]
+        return stores.store_for(self.url, self.options).read(self.url, self.size, self.version, pieces)
+
+
+class _RemoteStream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self.file, self.position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self.position = (0, self.position, self.file.size)[whence] + offset
+        return self.position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.file.read(self.position, self.position + len(buffer))
+        buffer[: len(data)] = data
+        self.position += len(data)
+        return len(data)
+
+
+@functools.lru_cache(MAX_MAPS)
+def map_version(path: str, version: str, size: int) -> np.ndarray:
+    """The bytes of one version of a local file. The map lasts as long as any array over it."""
+    return map_file(path)[:size]
+
+
+def normalise(path: str | os.PathLike[str]) -> str:
+    """A URL as it is, or a local path made absolute, so that it means the same in every process."""
+    url = os.fspath(path).removeprefix("file://")
+    return url if stores.is_url(url) else os.path.abspath(os.path.expanduser(url))
+
+
+def find_file(url: str, options: StorageOptions = None) -> File:
+    """The file at a normalised path or URL. Raises `FileNotFoundError` or `IsADirectoryError`."""
+    if stores.is_url(url):
+        return File(url, *stores.store_for(url, options).describe(url), options)
+    status = os.stat(url)
+    if not stat.S_ISREG(status.st_mode):
+        if os.path.isdir(url):
+            raise IsADirectoryError(f"{url} is a folder, not a file.")
+        raise DataError(f"{url} is a pipe or a device. Save its data as a file, which can be read again.")
+    return File(url, status.st_size, str(status.st_mtime_ns))
+
+
+def find_files(
+    urls: Sequence[str],
+    options: StorageOptions = None,
+    find: Callable[[str, StorageOptions], Any] = find_file,
+) -> list[Any]:
+    """`find` for each, with remote ones looked up at once."""
+    if not any(map(stores.is_url, urls)):
+        return [find(url, options) for url in urls]
+    first = find(urls[0], options)  # wrong credentials fail once, not hundreds of times
+    with ThreadPoolExecutor(stores.CONCURRENT_LOOKUPS) as pool:
+        return [first, *pool.map(lambda url: find(url, options), urls[1:])]
+
+
+def list_files(folder: str, options: StorageOptions = None, *, depth: int | None = None) -> list[File]:
+    """The files below a folder, sorted, less names that start with a dot. A store may stop at `depth`."""
+    folder = folder.rstrip("/")
+    if stores.is_url(folder):
+        found = stores.store_for(folder, options).list(folder, depth)
+        files = [File(*entry, options) for entry in found if "/." not in entry[0][len(folder) :]]
+    else:
+        files = [find_file(path) for path in _walk(folder, ())]
+    return sorted(files, key=lambda file: file.url)
+
+
+def _walk(folder: str, parents: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(folder)
+    if real in parents:  # a link to a folder above it
+        return
+    for entry in list(os.scandir(folder)):
+        if not entry.name.startswith("."):
+            yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+
+
+def common_folder(urls: list[str]) -> str:
+    return os.path.commonprefix(urls).rpartition("/")[0]  # noqa: RUF071  # `commonpath` would mangle URLs
+
+
+def with_suffix(url: str, suffix: str) -> str:
+    """The URL of the file beside `url` whose name ends in `suffix` instead."""
+    pattern = r"\.[^./?]*(?=\?|$)" if stores.is_web(url) else r"\.[^./]*$"
+    return re.sub(pattern, suffix, url, count=1)
+
+
+def read_bytes(url: str | os.PathLike[str], options: StorageOptions = None) -> bytes:
+    """The whole of a small file, from a path or a URL."""
+    return find_file(normalise(url), options).read()

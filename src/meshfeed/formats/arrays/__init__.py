@@ -1,0 +1,1 @@
+"""Formats of raw numbers: NumPy files, Megatron's and flat token files."""

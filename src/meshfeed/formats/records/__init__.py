@@ -1,0 +1,1 @@
+"""Formats of serialized records: TFRecord, ArrayRecord and prepared TFDS folders."""

@@ -1,0 +1,111 @@
+"""Folders that TensorFlow Datasets has prepared."""
+
+import json
+from typing import Any
+
+from meshfeed.core.errors import DataError
+from meshfeed.core.source import Source
+from meshfeed.formats.access.storage import File
+from meshfeed.formats.access.stores import public
+from meshfeed.formats.files import FileSource
+from meshfeed.formats.protocol import Layout, Request, Selection, choose_split
+from meshfeed.formats.records.array_record import ArrayRecord
+from meshfeed.formats.records.tfds_features import Leaf, TfdsParser, list_leaves
+from meshfeed.formats.records.tfrecord import TFRecord
+
+INFO, FEATURES = "dataset_info.json", "features.json"
+_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_FORMATS: dict[str, type[TFRecord | ArrayRecord]] = {"tfrecord": TFRecord, "array_record": ArrayRecord}
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
+
+class Tfds(Layout):
+    name = "tfds"
+
+    def matches(self, selection: Selection) -> bool:
+        return bool(_prepared_folders(selection))
+
+    def open(self, selection: Selection, request: Request) -> Source:
+        folders, place = _prepared_folders(selection), public(selection.folder or "The list of files")
+        if len(folders) != 1:
+            raise ValueError(f"{place} must hold one prepared TFDS dataset, but holds {folders}. Name one.")
+        files = {
+            p.removeprefix(folders[0]): f for p, f in selection.by_path.items() if p.startswith(folders[0])
+        }
+        kind, splits = _read_info(files[INFO])
+        split = choose_split(request.split, list(splits), selection.folder)
+        if kind not in _FORMATS:
+            raise DataError(
+                f"{files[INFO]} gives the format {kind!r}. Prepare it as one of {list(_FORMATS)}."
+            )
+        if missing := [name for name in splits[split] if name not in files]:
+            raise FileNotFoundError(f"{place} lacks the shard {missing[0]}, which its {INFO} lists.")
+        if not splits[split]:
+            raise DataError(f"{files[INFO]} lists no shards for the split {split!r}.")
+        format = _FORMATS[kind].create(request.options)
+        if (
+            FEATURES in files and not request.options
+        ):  # with options, the Examples are read as they are stored
+            format.parse = TfdsParser(_read_leaves(files[FEATURES], request.columns)).parse
+        source = FileSource(format, [files[name] for name in splits[split]], request)
+        if source.count != (listed := sum(splits[split].values())):
+            raise DataError(
+                f"The shards of {split!r} in {place} hold {source.count:,} records, but its {INFO} lists "
+                f"{listed:,}. A shard is truncated or belongs to another dataset."
+            )
+        source.format_name = self.name
+        return source
+
+
+def _prepared_folders(selection: Selection) -> list[str]:
+    """The paths, each empty or ending in a slash, of the folders with a description and TFDS's own files."""
+    paths = selection.by_path
+    described = {path.removesuffix(INFO) for path in paths if path.rpartition("/")[2] == INFO}
+    if not described:
+        return []
+    own = (FEATURES, ".tfrecord-", ".array_record-")
+    used = {path[: path.rfind("/") + 1] for path in paths if any(part in path for part in own)}
+    return [""] if "" in described & used else sorted(described & used)
+
+
+def _read_info(file: File) -> tuple[str, dict[str, dict[str, int]]]:
+    """The file format, and for each split its shards' names and record counts."""
+    data = file.read()
+    try:
+        info = json.loads(data)
+        kind = info.get("fileFormat") or "tfrecord"
+        return kind, {split["name"]: _shards(info["name"], kind, split) for split in info["splits"]}
+    except _MALFORMED as error:
+        raise DataError(f"{file} is no valid description of a TFDS dataset: {error!r}") from None
+
+
+def _shards(dataset: str, kind: str, split: dict[str, Any]) -> dict[str, int]:
+    counts = list(map(int, split.get("shardLengths", ())))
+    width, shards = max(5, len(str(len(counts)))), {}
+    for number, count in enumerate(counts):
+        name = split.get("filepathTemplate") or _TEMPLATE
+        for variable, value in {
+            "SHARD_X_OF_Y": "{SHARD_INDEX}-of-{NUM_SHARDS}",
+            "SHARD_INDEX": f"{number:0{width}}",
+            "NUM_SHARDS": f"{len(counts):0{width}}",
+            "DATASET": dataset,
+            "SPLIT": split["name"],
+            "FILEFORMAT": kind,
+        }.items():
+            name = name.replace(f"{{{variable}}}", value)
+        shards[name] = count
+    return shards
+
+
+def _read_leaves(file: File, columns: tuple[str, ...] | None) -> list[Leaf]:
+    data = file.read()
+    try:
+        leaves = list(list_leaves(json.loads(data)))
+        fields = list(dict.fromkeys(leaf.path[0] for leaf in leaves))
+    except _MALFORMED as error:
+        raise DataError(
+            f'{file} cannot be understood: {error}. To read the Examples without it, pass `record="example"`.'
+        ) from None
+    if unknown := [name for name in columns or () if name not in fields]:
+        raise ValueError(f"`columns` names {unknown[0]!r}, but {file} lists {fields}.")
+    return [leaf for leaf in leaves if columns is None or leaf.path[0] in columns]

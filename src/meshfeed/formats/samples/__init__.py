@@ -1,0 +1,1 @@
+"""Formats with a file for each sample: WebDataset archives and image folders."""

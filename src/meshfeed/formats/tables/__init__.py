@@ -1,0 +1,1 @@
+"""Formats that Arrow reads: Parquet, Arrow IPC and Hugging Face's layouts."""

@@ -1,0 +1,119 @@
+"""Arrow IPC files and streams. A run of record batches is a chunk."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from meshfeed.core.columns import Column
+from meshfeed.core.errors import DataError
+from meshfeed.formats.access.compression import check_unpacked_size
+from meshfeed.formats.access.index import Index
+from meshfeed.formats.access.storage import File
+from meshfeed.formats.tables.ipc_sizes import unpacked_sizes
+from meshfeed.formats.tables.schemas import (
+    TableFormat,
+    arrow_errors,
+    implied_bytes,
+    repeated_bytes,
+    schema_from_text,
+    schema_to_text,
+)
+
+_FILE_MAGIC = b"ARROW1"
+_MESSAGE_MARK = b"\xff\xff\xff\xff"
+_END_OF_STREAM = _MESSAGE_MARK + bytes(4)
+_CHUNK_BYTES = 1 << 20  # smaller batches are grouped
+_MAP_BYTES = 256 << 10  # less is copied, so that a window of small files cannot use up the process's maps
+
+
+@dataclass(kw_only=True)
+class ArrowIpc(TableFormat):
+    """`bounds` holds the chunks' boundaries: batch numbers in a file, and byte offsets in a stream."""
+
+    name = "arrow"
+    suffixes = (".arrow", ".arrows", ".feather", ".ipc")
+    index_version = 3
+    maps_chunks = True
+
+    def index(self, file: File) -> Index:
+        head = file.read(0, 8)
+        if not head.startswith((_FILE_MAGIC, _MESSAGE_MARK)):
+            raise DataError(
+                f"{file} is not Arrow IPC: byte 0 starts {head!r}. Name its format with `format=`."
+            )
+        with arrow_errors(str(file)), _open(file) as stream:
+            for start, size in unpacked_sizes(stream, file.size, has_footer=head.startswith(_FILE_MAGIC)):
+                check_unpacked_size(f"The batch at byte {start} of {file}", file.size, size)
+            stream.seek(0)
+            if head.startswith(_FILE_MAGIC):
+                kind, reader = "file", pa.ipc.open_file(stream, options=_one_thread())
+                batches = ((reader.get_batch(n), n + 1) for n in range(reader.num_record_batches))
+                bounds, chunks = _group(file, 0, batches)
+            else:
+                kind, reader = "stream", pa.ipc.open_stream(stream, options=_one_thread())
+                bounds, chunks = _group(file, stream.tell(), ((batch, stream.tell()) for batch in reader))
+                if stream.tell() != file.size or file.read(max(bounds[-1], file.size - 8)) != _END_OF_STREAM:
+                    raise DataError(
+                        f"{file} does not end with one end-of-stream mark after byte {bounds[-1]}. "
+                        "It is truncated, or its writer was never closed."
+                    )
+                if reader.stats.num_dictionary_batches:  # each batch may depend on all before it
+                    kind, bounds, chunks = "whole", [0, file.size], [np.sum(chunks, axis=0).tolist()]
+                    check_unpacked_size(file, file.size, chunks[0][1])
+            meta = {"kind": kind, "schema": schema_to_text(reader.schema)}
+        return Index(
+            sum(rows for rows, _ in chunks), meta=meta, arrays={"bounds": np.array(bounds)}, chunks=chunks
+        )
+
+    def read_chunk(self, file: File, index: Index, chunk: int) -> Column:
+        start, stop = index.take("bounds", np.array([chunk, chunk + 1])).tolist()
+        with arrow_errors(f"chunk {chunk} of {file}"):
+            if index.meta["kind"] == "file":
+                with _open(file) as stream:
+                    reader = pa.ipc.open_file(stream, options=_one_thread())
+                    table = pa.Table.from_batches(map(reader.get_batch, range(start, stop)))
+            elif file.is_local:
+                with _open(file) as stream:
+                    messages = pa.BufferReader(stream.read_buffer(stop))
+                reader = pa.ipc.open_stream(messages, options=_one_thread())
+                messages.seek(max(start, messages.tell()))
+                table = reader.read_all()
+            else:
+                schema = schema_from_text(index.meta["schema"]).serialize().to_pybytes() if start else b""
+                table = pa.ipc.open_stream(schema + file.read(start, stop), options=_one_thread()).read_all()
+            return self.conform(table)
+
+
+def _one_thread() -> pa.ipc.IpcReadOptions:
+    return pa.ipc.IpcReadOptions(use_threads=False)
+
+
+def _open(file: File) -> pa.NativeFile:
+    """A map of its own, unlike `File.mapped`, leaves the process's memory along with the chunk."""
+    if not file.is_local:
+        return pa.PythonFile(file.open(64 << 10), mode="r")
+    file.check_unchanged()
+    return pa.memory_map(os.fsencode(file.url)) if file.size >= _MAP_BYTES else pa.BufferReader(file.read())
+
+
+def _group(
+    file: File, start: int, batches: Iterable[tuple[pa.RecordBatch, int]]
+) -> tuple[list[int], list[list[int]]]:
+    """The boundaries of chunks, and their rows and bytes, from each batch and the place after it."""
+    bounds, chunks = [start], list[list[int]]()
+    implied = 0
+    for batch, end in batches:
+        if not chunks or chunks[-1][1] >= _CHUNK_BYTES:
+            bounds.append(end)
+            chunks.append([0, 0])
+            implied = 0
+        batch.validate(full=True)  # once, so that reads can trust offsets and UTF-8
+        bounds[-1] = end
+        size = batch.nbytes + sum(map(repeated_bytes, batch.columns))
+        chunks[-1] = [chunks[-1][0] + len(batch), chunks[-1][1] + size]
+        implied += sum(map(implied_bytes, batch.columns))
+        check_unpacked_size(f"Chunk {len(chunks) - 1} of {file}", file.size, max(*chunks[-1], implied))
+    return bounds, chunks

@@ -1,0 +1,183 @@
+"""What Parquet, Arrow and JSON share: one schema for all files, however theirs have drifted."""
+
+import base64
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from meshfeed.core.arrow import STRING_TYPES, from_arrow, refuse_runs
+from meshfeed.core.columns import Struct
+from meshfeed.core.errors import DataError
+from meshfeed.formats.access.index import Index
+from meshfeed.formats.access.storage import File
+from meshfeed.formats.protocol import Format
+
+_VIEW_TYPES = (pa.string_view(), pa.binary_view())
+
+
+def schema_to_text(schema: pa.Schema) -> str:
+    _names_in(pa.struct(schema))  # a name that is not UTF-8 raises here, where the file is known
+    return base64.b64encode(schema.remove_metadata().serialize()).decode()
+
+
+def _names_in(kind: pa.DataType) -> list[str]:
+    children = [kind.field(number) for number in range(kind.num_fields)]
+    return [name for child in children for name in (child.name, *_names_in(child.type))]
+
+
+def schema_from_text(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
+def _shaped_type(column: pa.Field) -> pa.DataType:
+    """A column's type. Hugging Face's `Array2D` to `Array5D` are nested lists with a shape on the side."""
+    kind, notes = column.type, column.metadata or {}
+    name, details = notes.get(b"ARROW:extension:name", b""), notes.get(b"ARROW:extension:metadata", b"")
+    if isinstance(kind, pa.ExtensionType):  # as it is once `datasets` has been imported
+        name, details = kind.extension_name.encode(), kind.__arrow_ext_serialize__()
+    if not re.fullmatch(rb"datasets\..*Array\dDExtensionType", name):
+        return kind
+    shape, kind = json.loads(details)[0], getattr(kind, "storage_type", kind)
+    for _ in shape:
+        kind = kind.value_type
+    for size in reversed(shape):
+        kind = pa.list_(kind, -1 if size is None else size)
+    return kind
+
+
+def wider_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """The type that holds the values of both, if there is one."""
+    if first == second:
+        return first
+    kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in (first, second)]
+    try:
+        wider = pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive")
+    except pa.ArrowException:
+        return None
+    turns_text_to_bytes = wider[0].type in (pa.binary(), pa.large_binary()) and any(
+        kind in (pa.string(), pa.large_string()) for kind in kinds
+    )
+    return None if turns_text_to_bytes else wider[0].type
+
+
+def distinct(files: Sequence[File], indexes: Sequence[Index], key: str) -> dict[str, File]:
+    """Each value of `meta[key]` with the first file that has it. Empty files count only if all are."""
+    pairs = list(zip(files, indexes, strict=True))
+    found: dict[str, File] = {}
+    for file, index in [pair for pair in pairs if pair[1].count] or pairs:
+        found.setdefault(index.meta[key], file)
+    return found
+
+
+def require_a_field(file: File, names: Sequence[str], wanted: Sequence[str]) -> None:
+    """A file may lack some fields, which read as None. One that lacks them all is the wrong file."""
+    if wanted and not set(names) & set(wanted):
+        raise DataError(
+            f"{file} has none of the columns {list(wanted)}. Its own are {list(names)}. "
+            "Name one of those in `columns`, or leave the file out."
+        )
+
+
+def repeated_bytes(array: pa.Array) -> int:
+    """What the dictionary-encoded parts of an array take once each row has its own copy of its value."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return repeated_bytes(array.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(repeated_bytes, array.flatten()))
+    if not pa.types.is_dictionary(kind):
+        return repeated_bytes(array.values) if kind.num_fields and hasattr(array, "values") else 0
+    if kind.value_type in STRING_TYPES:
+        return pc.sum(pc.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    return len(array) * array.dictionary.nbytes // max(1, len(array.dictionary))
+
+
+def implied_bytes(array: pa.Array) -> int:
+    """What views, runs and nulls stand for. Only limits count it, since sizes in an index fix the order."""
+    kind = array.type
+    if isinstance(array, pa.ExtensionArray):
+        return implied_bytes(array.storage)
+    if pa.types.is_struct(kind):
+        return sum(map(implied_bytes, array.flatten()))
+    if kind in _VIEW_TYPES:
+        return int(_view_lengths(array).sum())
+    if pa.types.is_dictionary(kind) and kind.value_type in _VIEW_TYPES:
+        lengths = _view_lengths(array.dictionary)
+        return int(lengths.sum()) + int(lengths[array.indices.drop_null().to_numpy()].sum())
+    if not (kind.num_fields and hasattr(array, "values")):
+        return 0
+    values = array.values
+    size = 8 * len(values) if pa.types.is_null(values.type) else implied_bytes(values)
+    if pa.types.is_run_end_encoded(kind):
+        return len(array) * (size + values.nbytes) // max(1, len(values))
+    if pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
+        return (pc.sum(array.sizes).as_py() or 0) * (size + values.nbytes) // max(1, len(values))
+    return size
+
+
+def _view_lengths(views: pa.Array) -> np.ndarray:
+    return np.frombuffer(views.buffers()[1] or b"", np.uint32)[::4]
+
+
+@contextlib.contextmanager
+def arrow_errors(what: str) -> Iterator[None]:
+    """Turn Arrow's complaints about data into a `DataError` that says where."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, OSError) and (error.errno or type(error) is not OSError):
+            raise  # the disk or the network failed, not the data
+        raise DataError(f"Cannot read {what}: {str(error).strip()}") from None
+
+
+@dataclass(kw_only=True)
+class TableFormat(Format):
+    """A format whose index has `meta["schema"]`."""
+
+    partitioned = True
+
+    types: dict[str, pa.DataType] = field(default_factory=dict, init=False)
+
+    def prepare(self, files: Sequence[File], indexes: Sequence[Index]) -> Sequence[str]:
+        schemas = {file: schema_from_text(text) for text, file in distinct(files, indexes, "schema").items()}
+        names = list(dict.fromkeys(name for schema in schemas.values() for name in schema.names))
+        wanted = [name for name in self.columns or names if name in names]
+        origins: dict[str, File] = {}
+        for file, schema in schemas.items():
+            require_a_field(
+                file, schema.names, wanted if self.columns else next(iter(schemas.values())).names
+            )
+            for column in schema:
+                if column.name not in wanted:
+                    continue
+                if len(schema.get_all_field_indices(column.name)) > 1:
+                    raise DataError(f"{file} has two columns named {column.name!r}. Omit it from `columns`.")
+                refuse_runs(column, file)
+                kind = _shaped_type(column)
+                known = self.types.get(column.name, kind)
+                if (wider := wider_type(known, kind)) is None:
+                    raise DataError(
+                        f"Column {column.name!r} is {kind} in {file}, but {known} in "
+                        f"{origins[column.name]}. Omit it from `columns`, or read the files separately."
+                    )
+                if wider != self.types.get(column.name):
+                    self.types[column.name], origins[column.name] = wider, file
+        return names
+
+    def conform(self, table: pa.Table) -> Struct:
+        """A file's rows with the fields and types of all files."""
+        present, fields = set(table.column_names) & set(self.types), {}
+        table = table.select(list(present)).combine_chunks()
+        for name, kind in self.types.items():
+            values = table[name] if name in present else pa.nulls(len(table), kind)
+            try:
+                fields[name] = from_arrow(values if values.type == kind else values.cast(kind))
+            except pa.ArrowException as error:
+                raise pa.ArrowInvalid(f"column {name!r} is not valid as {kind}: {error}") from None
+        return Struct(fields)

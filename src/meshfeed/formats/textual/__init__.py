@@ -1,0 +1,1 @@
+"""Text formats: lines, CSV and JSON."""
