@@ -16,6 +16,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parent / "yardstick"))
 
+from inputs import write_megatron
 from measure import private_megabytes
 
 import meshfeed as mf
@@ -60,6 +61,15 @@ def many_tokens(inputs):
     report("tokens, 10 times the input", packed(mf.read([inputs / "tokens.idx"] * 10).shuffle().repeat()))
 
 
+def many_shards(inputs):
+    rows = [row["tokens"].astype(np.uint16) for row in mf.read(inputs / "tokens.idx")]
+    for shards in 8, 1024:
+        with tempfile.TemporaryDirectory() as folder:
+            for shard in range(shards):
+                write_megatron(Path(folder, f"{shard}"), rows[shard::shards])
+            report(f"tokens, in {shards} shards", packed(mf.read(folder).shuffle().repeat()))
+
+
 def restoring(inputs):
     with tempfile.TemporaryDirectory() as folder:
         np.lib.format.open_memmap(f"{folder}/rows.npy", "w+", np.int32, (10**9, 2))  # a sparse file
@@ -91,6 +101,7 @@ CHECKS = {
         "unigram, 10 times the input", packed(text(inputs, 10, 0, "unigram.model"))
     ),
     "tokens": many_tokens,
+    "shards": many_shards,
     "mix": lambda inputs: report("bpe, token mix of its 8 files", mixed_files(inputs)),
     "mix8": lambda inputs: report("bpe, token mix of 8 copies", mixed(inputs, 8)),
     "mix100": lambda inputs: report("bpe, token mix of 100 copies", mixed(inputs, 100)),

@@ -15,7 +15,8 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 SMALLEST_POOLED_BYTES = 1 << 18
-MOST_IDLE_BYTES = min(16, max(2, os.cpu_count() or 1)) * 64 << 20  # more cores have more blocks in flight
+IDLE_BYTES_A_CORE = 64 << 20  # more cores have more blocks in flight
+MOST_IDLE_BYTES = min(16, max(2, os.cpu_count() or 1)) * IDLE_BYTES_A_CORE
 HUGE_PAGE_BYTES = 2 << 20
 ALIGNMENT = 64  # of arrays in files
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from meshfeed.core.errors import DataError, one_of
 from meshfeed.core.source import Source
-from meshfeed.formats.access.paths import SIDE_FILE, select
 from meshfeed.formats.access.storage import File, StorageOptions
 from meshfeed.formats.access.stores import public
 from meshfeed.formats.arrays.flat_tokens import FlatTokens
 from meshfeed.formats.arrays.megatron import Megatron
 from meshfeed.formats.arrays.numpy_arrays import Npy, Npz
 from meshfeed.formats.files import FileSource
+from meshfeed.formats.paths import SIDE_FILE, select
 from meshfeed.formats.protocol import Format, Layout, Request, Selection
 from meshfeed.formats.records.array_record import ArrayRecord
 from meshfeed.formats.records.tfds import Tfds

@@ -48,7 +48,7 @@ def profile_pipeline(
     rate = timing["steps_per_second"]
     report = {
         "workers": kind,
-        "num_workers": count,
+        "num_workers": cpu_count() if count is None and kind != "ray" else count,
         "cores": cpu_count(),
         "cores_free": _free_cores(),
         "first_batch_seconds": first_batch,

@@ -1,1 +1,1 @@
-"""Where bytes come from: paths, disks, object stores, compression and the index cache."""
+"""Where bytes come from: disks, object stores, compression and the index cache."""
