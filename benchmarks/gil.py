@@ -50,12 +50,13 @@ def main():
         with tempfile.NamedTemporaryFile() as output:
             options = f"--gil --nonblocking -f raw -r {RATE} -d {SECONDS} -p {os.getpid()} -o {output.name}"
             spy = subprocess.Popen(["py-spy", "record", *options.split()], stdout=subprocess.PIPE, text=True)
-            start = time.process_time()
-            while spy.poll() is None:
+            start, until = time.process_time(), time.perf_counter() + SECONDS
+            while time.perf_counter() < until:
                 next(batches)
             seconds = time.process_time() - start
+            report = spy.communicate()[0]
     # A sample fails when the stack changes under it, which only a thread that holds the GIL can cause.
-    samples = sum(map(int, re.search(r"Samples: (\d+) Errors: (\d+)", spy.stdout.read()).groups()))
+    samples = sum(map(int, re.search(r"Samples: (\d+) Errors: (\d+)", report).groups()))
     print(f"{args.workload}: the GIL is held for {samples / RATE / seconds:.1%} of the CPU time")
 
 

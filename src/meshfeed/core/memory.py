@@ -26,15 +26,9 @@ _idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 class _Lease:
     """The base object of a pooled array. It takes no lock, because `__del__` can run anywhere."""
 
-    def __init__(self, storage: np.ndarray, size: int) -> None:
+    def __init__(self, storage: np.ndarray) -> None:
         self.storage, self.pool, self.limit = storage, _idle, MOST_IDLE_BYTES
-        address = storage.ctypes.data  # of a page, so XLA can use the array without a copy
-        self.__array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (address, False),
-            "version": 3,
-        }
+        self.__array_struct__ = storage.__array_struct__  # it starts a page, so XLA can use it without a copy
 
     def __del__(self) -> None:
         pool, size = self.pool, len(self.storage)
@@ -56,7 +50,7 @@ def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     capacity = -(-size // grain) * grain
     storage = _reused(capacity, grain)
     storage = _fresh_pages(capacity) if storage is None else storage
-    return np.asarray(_Lease(storage, size)).view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, np.asarray(_Lease(storage)))
 
 
 def _reused(capacity: int, grain: int) -> np.ndarray | None:

@@ -14,7 +14,7 @@ from meshfeed.core.columns import Ragged, Text, concat, offsets_of
 # An engine returns the ids of each text, and the rows that it leaves to the library.
 Engine = Callable[[Text], tuple[Ragged, np.ndarray]]
 
-SLICE_BYTES = 2 << 20  # bounds a thread's scratch memory, whatever the block size
+SLICE_BYTES = 8 << 20  # bounds a thread's scratch memory, whatever the block size
 
 PROBES = (
     "",

@@ -37,7 +37,7 @@ LONGEST_WORD = 255
 MOST_IDS_A_BYTE = 3
 MARGIN = 128  # kernels read and write whole vectors, a little past the ends of their data
 # A round of look-ups ends at these limits, which bound a thread's memory on text of only new words.
-ROUND_IDS, ROUND_GAPS, ROUND_GAP_BYTES = 1 << 20, 1 << 13, 1 << 17
+ROUND_IDS, ROUND_GAPS, ROUND_GAP_BYTES = 1 << 22, 1 << 13, 1 << 17
 START, LENGTH, PLACE, ROW = range(4)  # of a gap: a new word, the place where its ids belong, and its text
 BATCH = 256  # words whose cache misses overlap
 
@@ -66,8 +66,9 @@ class Memo:
     def encode(self, resolve: Engine, texts: Text) -> tuple[Ragged, np.ndarray]:
         """Act as the engine `resolve`, but ask it only about new words."""
         text, bounds = padded(texts)
-        known = allocate((ROUND_IDS + (BATCH + MARGIN) * LONGEST_WORD * MOST_IDS_A_BYTE,), np.int32)
-        gaps = allocate((ROUND_GAPS + BATCH + MARGIN, 4), np.int64)
+        most_ids = ROUND_IDS + (BATCH + MARGIN) * LONGEST_WORD * MOST_IDS_A_BYTE
+        known = allocate((min(most_ids, MOST_IDS_A_BYTE * len(text)),), np.int32)
+        gaps = np.empty((ROUND_GAPS + BATCH + MARGIN, 4), np.int64)
         offsets, left = np.zeros_like(bounds), np.zeros(len(texts), bool)
         rounds, at, row, total = [], MARGIN, 0, 0
         while row < len(bounds):
