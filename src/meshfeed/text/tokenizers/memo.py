@@ -37,7 +37,7 @@ LONGEST_WORD = 255
 MOST_IDS_A_BYTE = 3
 MARGIN = 128  # kernels read and write whole vectors, a little past the ends of their data
 # A round of look-ups ends at these limits, which bound a thread's memory on text of only new words.
-ROUND_IDS, ROUND_GAPS, ROUND_GAP_BYTES = 1 << 22, 1 << 13, 1 << 17
+ROUND_GAPS, ROUND_GAP_BYTES = 1 << 13, 1 << 17
 START, LENGTH, PLACE, ROW = range(4)  # of a gap: a new word, the place where its ids belong, and its text
 BATCH = 256  # words whose cache misses overlap
 
@@ -66,15 +66,18 @@ class Memo:
     def encode(self, resolve: Engine, texts: Text) -> tuple[Ragged, np.ndarray]:
         """Act as the engine `resolve`, but ask it only about new words."""
         text, bounds = padded(texts)
-        most_ids = ROUND_IDS + (BATCH + MARGIN) * LONGEST_WORD * MOST_IDS_A_BYTE
-        known = allocate((min(most_ids, MOST_IDS_A_BYTE * len(text)),), np.int32)
+        most_ids = len(text) // 2  # of a round, which may overshoot by a batch of words
+        overshoot = MOST_IDS_A_BYTE * min(len(text), (BATCH + MARGIN) * LONGEST_WORD)
+        known = allocate((most_ids + overshoot,), np.int32)
         gaps = np.empty((ROUND_GAPS + BATCH + MARGIN, 4), np.int64)
         offsets, left = np.zeros_like(bounds), np.zeros(len(texts), bool)
         rounds, at, row, total = [], MARGIN, 0, 0
         while row < len(bounds):
             table, first_row = self._table, row
             buffers = table.slots, table.records, known, offsets, gaps
-            at, row, written, missing = _look_up(text, bounds, at, row, self._further_cuts, *buffers)
+            at, row, written, missing = _look_up(
+                text, bounds, at, row, self._further_cuts, most_ids, *buffers
+            )
             new = self._learn(resolve, text, gaps[:missing])
             ids = allocate((written + int(new[2].sum()) + MARGIN,), np.int32)
             _splice(known[:written], gaps[:missing], *new, ids, total, offsets[:row], first_row, left)
@@ -157,6 +160,7 @@ def _look_up(
     at: int,
     row: int,
     further_cuts: int,
+    most_ids: int,
     slots: np.ndarray,
     records: np.ndarray,
     ids: np.ndarray,
@@ -167,7 +171,7 @@ def _look_up(
     from `row` on, and the gaps. Return the next word and text, and the numbers of ids and gaps."""
     cuts, found = np.empty(BATCH + MARGIN, np.int64), np.empty(BATCH + MARGIN, np.int64)
     cuts[0], end, next_row, written, missing, missing_bytes = at, bounds[-1], row, 0, 0, 0
-    while cuts[0] < end and written < ROUND_IDS and missing < ROUND_GAPS and missing_bytes < ROUND_GAP_BYTES:
+    while cuts[0] < end and written < most_ids and missing < ROUND_GAPS and missing_bytes < ROUND_GAP_BYTES:
         count = 0
         while at <= end and count < BATCH:
             bits = 0
