@@ -1,6 +1,6 @@
 """Rows a second for the table and text formats, in order and shuffled, beside their usual readers.
 
-    python benchmarks/formats.py [--mb 256] [--rows short long ...] [--formats parquet jsonl ...]
+    python benchmarks/formats.py [--mb 128] [--rows short long ...] [--formats parquet jsonl ...]
 
 Every reader makes whole passes over warm files, after one pass that is not timed, and its best pass counts.
 `pyarrow` is a bare read of the files into a table, plus a `take` when shuffled. `pyarrow.batches` goes on to
@@ -189,7 +189,7 @@ def write_files(table, format, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mb", type=int, default=256, help="megabytes of values in each case")
+    parser.add_argument("--mb", type=int, default=128, help="megabytes of values in each case")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     arguments = parser.parse_args()

@@ -1,6 +1,6 @@
 """Rows a second for the record, token, array and image formats, beside their usual readers.
 
-    python benchmarks/record_formats.py [--mb 32] [--shards 8] [--formats tfrecord npy ...]
+    python benchmarks/record_formats.py [--mb 64] [--shards 8] [--formats tfrecord npy ...]
 
 It needs TensorFlow, which writes the Examples, and `array_record`. Other peers that are not installed are
 left out. Every reader repeats its warm files for 1.5 s, after a start that is not timed, and delivers
@@ -166,7 +166,7 @@ def batches_a_second(batches):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mb", type=int, default=128, help="megabytes of tokens in each case")
+    parser.add_argument("--mb", type=int, default=64, help="megabytes of tokens in each case")
     parser.add_argument("--shards", type=int, default=8)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     arguments = parser.parse_args()

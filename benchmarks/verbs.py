@@ -210,7 +210,7 @@ def mnist_epochs():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
-    parser.add_argument("--seconds", type=float, default=1)
+    parser.add_argument("--seconds", type=float, default=0.5)
     args = parser.parse_args()
     sharding = jax.NamedSharding(jax.make_mesh((8,), ("data",)), jax.P("data"))
     print(

@@ -3,7 +3,6 @@
 from itertools import islice, zip_longest
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from meshfeed.cache.manifest import StoredRows
@@ -58,6 +57,8 @@ def _same_array(a: np.ndarray, b: np.ndarray) -> bool:
         return _same(a.tolist(), b.tolist())
     if a.tobytes() == b.tobytes():
         return True
+    import ml_dtypes  # slow to import
+
     try:
         # Another machine, or another block size, may round differently: half of the digits must agree.
         tolerance = float(ml_dtypes.finfo(a.dtype).eps) ** 0.5

@@ -24,7 +24,7 @@ from meshfeed.core.columns import (
     ranks_within,
 )
 from meshfeed.core.groups import group_by
-from meshfeed.core.stored import Views
+from meshfeed.core.stored import Views, dtype_named
 from meshfeed.core.views import is_numeric
 
 LEAST_VIEWED_BYTES = 32 << 10  # from here on, a copy of an image costs more than a view of it
@@ -56,13 +56,13 @@ def _take_variant(variant: Variant, rows: np.ndarray, tapes: Tapes) -> Column:
             fields = [take(slot, rows, tapes) for slot in variant["fields"]]
             return Struct(dict(zip(names, fields, strict=True)), as_tuple=kind == "tuple")
         case [("number" | "scalar") as kind, dtype]:
-            return Dense(_gather(tapes[variant["values"]], rows, np.dtype(dtype)), plain=kind == "number")
+            return Dense(_gather(tapes[variant["values"]], rows, dtype_named(dtype)), plain=kind == "number")
         case [("text" | "bytes") as kind]:
             tape, (starts, lengths) = tapes[variant["values"]], tapes[variant["bounds"]].runs(rows)
             tape.check(starts, lengths, 1)
             return (Text if kind == "text" else Bytes)(tape.bytes, starts, lengths)
         case ["array", dtype, _]:
-            return _take_arrays(variant, np.dtype(dtype), rows, tapes)
+            return _take_arrays(variant, dtype_named(dtype), rows, tapes)
         case ["arrow", schema]:
             arrow_type = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(schema))).types[0]
             data = _gather(tapes[variant["values"]], rows, _BYTE, (arrow_type.byte_width,))

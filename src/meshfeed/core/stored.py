@@ -4,7 +4,6 @@ import math
 import os
 from typing import IO, Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy names such as bfloat16)
 import numpy as np
 import pyarrow as pa
 
@@ -70,8 +69,17 @@ def map_file(path: str) -> np.ndarray:
 
 
 def dtype_name(dtype: np.dtype) -> str:
-    """What `np.dtype` takes to give this type back."""
+    """What `dtype_named` takes to give this type back."""
     return dtype.name if dtype.kind == "V" or dtype.isbuiltin == 2 else dtype.str
+
+
+def dtype_named(name: str) -> np.dtype:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import ml_dtypes  # noqa: F401  (it teaches NumPy names such as bfloat16, but takes half a second)
+
+        return np.dtype(name)
 
 
 def _write_array(array: np.ndarray, file: IO[bytes]) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Serialized `TensorProto`s, as `tf.io.serialize_tensor` and `tf.make_tensor_proto` write them."""
 
-import ml_dtypes
 import numpy as np
 
 from meshfeed.core.columns import Column, Dense, Ragged, concat, offsets_of, ranks_within
 from meshfeed.core.groups import group_by
+from meshfeed.core.stored import dtype_named
 from meshfeed.formats.protocol import RowError
 from meshfeed.formats.records.protobuf import (
     DELIMITED,
@@ -25,21 +25,21 @@ _DTYPE, _SHAPE, _CONTENT, _DIM, _SIZE, _UNKNOWN_RANK = 0x08, 0x12, 0x22, 0x12, 0
 
 # TensorFlow's DataType numbers: the type, and the field and wire type of its values outside `tensor_content`.
 _TYPES = {
-    1: (np.float32, 5, FIXED32),
-    2: (np.float64, 6, FIXED64),
-    3: (np.int32, 7, VARINT),
-    4: (np.uint8, 7, VARINT),
-    5: (np.int16, 7, VARINT),
-    6: (np.int8, 7, VARINT),
-    8: (np.complex64, 9, FIXED32),
-    9: (np.int64, 10, VARINT),
-    10: (np.bool_, 11, VARINT),
-    14: (ml_dtypes.bfloat16, 13, VARINT),
-    17: (np.uint16, 7, VARINT),
-    18: (np.complex128, 12, FIXED64),
-    19: (np.float16, 13, VARINT),
-    22: (np.uint32, 16, VARINT),
-    23: (np.uint64, 17, VARINT),
+    1: ("float32", 5, FIXED32),
+    2: ("float64", 6, FIXED64),
+    3: ("int32", 7, VARINT),
+    4: ("uint8", 7, VARINT),
+    5: ("int16", 7, VARINT),
+    6: ("int8", 7, VARINT),
+    8: ("complex64", 9, FIXED32),
+    9: ("int64", 10, VARINT),
+    10: ("bool", 11, VARINT),
+    14: ("bfloat16", 13, VARINT),
+    17: ("uint16", 7, VARINT),
+    18: ("complex128", 12, FIXED64),
+    19: ("float16", 13, VARINT),
+    22: ("uint32", 16, VARINT),
+    23: ("uint64", 17, VARINT),
 }
 
 
@@ -91,13 +91,14 @@ def _read_tensors(data: np.ndarray, tensors: Spans) -> Column:
     groups, field_groups, parts = group_by(group_of), group_by(group_of[fields.rows]), []
     for rows, chosen in zip(groups.rows, field_groups.rows, strict=True):
         first, own, own_tags = rows[0], fields.where(chosen), tags[chosen]
-        dtype, number, wire = _TYPES[int(codes[first])]
+        name, number, wire = _TYPES[int(codes[first])]
+        dtype = dtype_named(name)
         if packed[first]:
             runs = own.where(own_tags == _CONTENT)
-            values, counts = read_fixed(data, runs, np.uint8 if dtype is np.bool_ else dtype)
+            values, counts = read_fixed(data, runs, np.uint8 if name == "bool" else dtype)
         else:
             runs = own.where((own_tags == number << 3 | wire) | (own_tags == number << 3 | DELIMITED))
-            values, counts = _listed_values(data, runs, np.dtype(dtype), wire)
+            values, counts = _listed_values(data, runs, dtype, wire)
         counts = counts_by_row(rows.searchsorted(runs.rows), counts, len(rows))
         values = _complete(values, counts, sizes[rows], rows, may_imply=not packed[first])
         parts.append(shape_rows(values.astype(dtype, copy=False), shapes[rows, : ranks[first]]))

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ml_dtypes  # noqa: F401  # teaches NumPy the name bfloat16
 import numpy as np
 
 from meshfeed.core.columns import Bytes, Column, Dense, Objects, Struct, concat
 from meshfeed.core.groups import group_by
+from meshfeed.core.stored import dtype_named
 from meshfeed.formats.byte_strings import as_text, inflate
 from meshfeed.formats.protocol import RowError
 from meshfeed.formats.records.examples import NOWHERE, every_row, nest, spans_of, spread
@@ -94,7 +94,7 @@ class Leaf:
     def _kind(self) -> int:
         if self.dtype in (TEXT, STRING) or self.encoding != "none":
             return BYTES
-        return INT64 if np.dtype(self.dtype).kind in "biu" else FLOAT
+        return INT64 if dtype_named(self.dtype).kind in "biu" else FLOAT
 
     @property
     def _misfit(self) -> str:
@@ -119,14 +119,14 @@ class Leaf:
         if self.encoding == "zlib":
             values = inflate(values, self.name)
         data, spans = spans_of(values)
-        flat, counts = read_fixed(data, spans, np.uint8 if self.dtype == "bool" else self.dtype)
-        return self._shaped(flat.astype(self.dtype, copy=False), counts, self.shape, shapes)
+        flat, counts = read_fixed(data, spans, np.uint8 if self.dtype == "bool" else dtype_named(self.dtype))
+        return self._shaped(flat.astype(dtype_named(self.dtype), copy=False), counts, self.shape, shapes)
 
     def _tensors(self, values: Any, counts: np.ndarray, outer: tuple[int, ...] = ()) -> Column:
         """Tensors that are stored as lists, `counts` values each."""
         shape = (*outer, *self.shape)
         if isinstance(values, Dense):
-            flat = values.values.astype(self.dtype, copy=False)
+            flat = values.values.astype(dtype_named(self.dtype), copy=False)
             if flat.dtype.kind in "iu" and flat.itemsize < 8 and (faults := flat != values.values).any():
                 owners = np.repeat(np.arange(len(counts)), counts)
                 refuse(faults, f"its feature {self.name!r} holds a number that is no {self.dtype}", owners)
@@ -227,7 +227,7 @@ def _tensor_leaf(path: tuple[str, ...], content: Mapping[str, Any]) -> Leaf:
     sizes = sizes.get("dimensions", ()) if isinstance(sizes, Mapping) else sizes
     shape = tuple(UNKNOWN if size is None else int(size) for size in sizes)
     dtype = content.get("dtype", "int64")
-    dtype = STRING if dtype in ("string", "str", "object") else np.dtype(dtype).name
+    dtype = STRING if dtype in ("string", "str", "object") else dtype_named(dtype).name
     encoding = (content.get("encoding") or "none").lower()
     if encoding not in ("none", "bytes", "zlib") or min(shape, default=0) < UNKNOWN:
         raise KeyError(f"the feature {'/'.join(path)!r} has the encoding {encoding!r} and the shape {shape}")
