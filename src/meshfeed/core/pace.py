@@ -25,7 +25,7 @@ class Pace:
         self._wish, self._blocks = fixed_rows or FIRST_ROWS, lanes * (self._most_ahead + 1)
         usual = min(JOB_BYTES, max(SMALL_JOB_BYTES, STAGE_BYTES // self._blocks))
         self._job_bytes = self._usual_bytes = min(usual, MOST_STAGE_BYTES // self._blocks)
-        large_stage = max(LARGE_STAGE_BYTES, LARGE_JOB_BYTES * workers)
+        large_stage = max(LARGE_STAGE_BYTES if lanes == 1 else MOST_STAGE_BYTES, LARGE_JOB_BYTES * workers)
         self._largest_bytes = max(self._usual_bytes, min(LARGE_JOB_BYTES, large_stage // self._blocks))
         self._stage_bytes = max(3 * MOST_STAGE_BYTES, large_stage)
         # A batch needs a job of every lane, and should not wait long for them all.
