@@ -11,7 +11,7 @@ from queue import SimpleQueue
 from meshfeed.core.jobs import Job, Outcome, Run
 from meshfeed.workers.watch import Position, hang_seconds, logger
 
-JOIN_SECONDS = 2.0
+JOIN_SECONDS = 1.0  # for the prefetch thread and again for the pool, well within the promised 5 s
 
 
 def join_briefly(threads: list[threading.Thread]) -> None:
