@@ -145,6 +145,7 @@ class DatasetIterator:
     def close(self) -> None:
         """Stop the workers and free the buffers. `get_state` and `stats` still answer."""
         self._closed = True
+        self._storage.pop_all()  # it is freed below, also after a pass that ran to its end
         self._release()
         release_idle()
 

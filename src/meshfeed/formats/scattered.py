@@ -24,9 +24,7 @@ from meshfeed.formats.protocol import Format
 
 _OPENED_ROWS = 8 << 20  # opening a file checks its whole index, so one block opens only so much
 _FEWEST_FILES, _FEWEST_ROWS = 8, 64  # a block with fewer of both is as quick to read file by file
-_COPIED_BYTES = (
-    32 << 20
-)  # of all directories. The rest stay mapped, and cost a look at their files each block.
+_COPIED_BYTES = 32 << 20  # of all directories; the rest stay mapped, and are checked for each block
 _SHORT_BYTES = 1 << 16  # a directory that is not worth a map
 _stamp = operator.attrgetter("size", "mtime_ns")
 
@@ -54,25 +52,28 @@ class ScatteredReader:
     def read(self, picks: Picks) -> Column | None:
         """The rows picked from the files, or None to read file by file, which also reports any fault."""
         used = picks.parts
-        if not self._usable:
-            return None
-        if len(used) < _FEWEST_FILES and (
-            len(picks.which) < _FEWEST_ROWS or self._counts[used].max() > _OPENED_ROWS
-        ):
-            return None
         with suppress(OSError, DataError, DamagedIndex):
-            if _unchanged(self._paths[used], self._stamps[used]) and self._open(
-                used[~self._opened[used]].tolist()
-            ):
-                mapped = used[self._mapped[used]]
-                if len(mapped) and not _unchanged(
-                    self._directory_paths[mapped], self._directory_stamps[mapped]
-                ):
-                    self.stale = True
-                    return None
+            if self._usable and self._pays(picks) and self._ready(used):
                 opened = self._tables[used], self._data[used], self._sizes[used]
                 return self.format.read_scattered(Scattered(picks.which, picks.within, *opened))
         return None
+
+    def _pays(self, picks: Picks) -> bool:
+        if len(picks.parts) >= _FEWEST_FILES:
+            return True
+        return len(picks.which) >= _FEWEST_ROWS and self._counts[picks.parts].max() <= _OPENED_ROWS
+
+    def _ready(self, used: np.ndarray) -> bool:
+        """Whether the files and their directories are open and unchanged."""
+        if not _unchanged(self._paths[used], self._stamps[used]):
+            return False
+        if not self._open(used[~self._opened[used]].tolist()):
+            return False
+        mapped = used[self._mapped[used]]
+        if len(mapped) and not _unchanged(self._directory_paths[mapped], self._directory_stamps[mapped]):
+            self.stale = True
+            return False
+        return True
 
     def _open(self, numbers: list[int]) -> bool:
         room = _OPENED_ROWS

@@ -1,6 +1,5 @@
 """The documents that wait to be packed. They stay in the blocks that they came in."""
 
-import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from meshfeed.core.block import Block, join_blocks
 from meshfeed.core.columns import Column, Objects, Ragged, concat
+from meshfeed.core.runs import entry_bytes
 from meshfeed.core.spans import Cursor, Span, Trail
 from meshfeed.core.views import as_fields, as_ragged, field_of, tighten
 from meshfeed.text.overflow import filler
@@ -72,10 +72,8 @@ class HeldDocuments:
         form = self._form(blocks[0])
         addresses = np.empty((len(form.fields), len(plan.documents)), np.int64)
         for out, field in zip(addresses, form.fields, strict=True):
-            entry, columns = (
-                field.stored.itemsize * math.prod(field.inner),
-                [block[field.name] for block in blocks],
-            )
+            columns = [block[field.name] for block in blocks]
+            entry = entry_bytes(columns[0].values)
             documents = np.concatenate(
                 [column.starts * entry + column.values.ctypes.data for column in columns]
             )
